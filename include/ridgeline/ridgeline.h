@@ -1,0 +1,13 @@
+/* The C API of Ridgeline. core.h states the rules that hold for every operator. */
+#ifndef RIDGELINE_RIDGELINE_H
+#define RIDGELINE_RIDGELINE_H
+
+#include "ridgeline/activations.h"
+#include "ridgeline/core.h"
+#include "ridgeline/dropout.h"
+#include "ridgeline/losses.h"
+#include "ridgeline/norms.h"
+#include "ridgeline/rope.h"
+#include "ridgeline/softmax.h"
+
+#endif
