@@ -1,0 +1,32 @@
+"""The plain PyTorch definition of every operator.
+
+Each function has its operator's signature, computes in float32 or wider, rounds once, runs on any device and can be
+differentiated to any order. Ridgeline runs these for float64 and for devices without a back end, and is tested
+against them.
+"""
+
+from ridgeline.reference.activations import bias_add, geglu, gelu, silu, swiglu
+from ridgeline.reference.losses import cross_entropy
+from ridgeline.reference.norms import add_rms_norm, group_norm, layer_norm, rms_norm
+from ridgeline.reference.random import draw_seed, dropout, seeded_dropout
+from ridgeline.reference.rotary import rope
+from ridgeline.reference.softmaxes import log_softmax, softmax
+
+__all__ = [
+    "add_rms_norm",
+    "bias_add",
+    "cross_entropy",
+    "draw_seed",
+    "dropout",
+    "geglu",
+    "gelu",
+    "group_norm",
+    "layer_norm",
+    "log_softmax",
+    "rms_norm",
+    "rope",
+    "seeded_dropout",
+    "silu",
+    "softmax",
+    "swiglu",
+]
