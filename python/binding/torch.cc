@@ -1,0 +1,86 @@
+#include "torch.h"
+
+#include <dlfcn.h>
+
+#include <optional>
+
+namespace rl::python {
+
+Torch torch;
+
+namespace {
+
+struct DtypeCode {
+  uint8_t code;
+  uint8_t bits;
+  rl_dtype dtype;
+};
+
+constexpr DtypeCode kDtypeCodes[] = {{kDLBfloat, 16, RL_BFLOAT16}, {kDLFloat, 32, RL_FLOAT32},
+                                     {kDLFloat, 16, RL_FLOAT16},   {kDLInt, 64, RL_INT64},
+                                     {kDLInt, 32, RL_INT32},       {kDLUInt, 8, RL_UINT8}};
+
+std::optional<rl_dtype> to_dtype(DLDataType type) {
+  for (const auto& [code, bits, dtype] : kDtypeCodes) {
+    if (type.code == code && type.bits == bits) return dtype;
+  }
+  return std::nullopt;
+}
+
+bool refuse(const char* operator_name, PyObject* tensor, const char* attribute) {
+  if (PyObject* value = PyObject_GetAttrString(tensor, attribute)) {
+    PyErr_Format(torch.argument_error, "%s: a tensor with %s %S is not supported", operator_name, attribute, value);
+    Py_DECREF(value);
+  }
+  return false;
+}
+
+}  // namespace
+
+PyObject* connect(PyObject* /*module*/, PyObject* args) {
+  PyObject* tensor_type = nullptr;
+  PyObject* argument_error = nullptr;
+  if (!PyArg_ParseTuple(args, "O!O", &PyType_Type, &tensor_type, &argument_error)) return nullptr;
+  torch.tensor_type = reinterpret_cast<PyTypeObject*>(Py_NewRef(tensor_type));
+  torch.argument_error = Py_NewRef(argument_error);
+
+  // Python loads PyTorch's libraries privately, so a global lookup would not see these.
+  if (void* library = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD)) {
+    torch.parallel_for = reinterpret_cast<decltype(torch.parallel_for)>(dlsym(library, "torch_parallel_for"));
+    torch.thread_count = reinterpret_cast<decltype(torch.thread_count)>(dlsym(library, "torch_get_num_threads"));
+  }
+  if (!torch.parallel_for || !torch.thread_count) {
+    return PyErr_Format(PyExc_ImportError, "ridgeline needs PyTorch 2.10 or later");
+  }
+
+  PyObject* capsule = PyObject_GetAttrString(tensor_type, "__dlpack_c_exchange_api__");
+  if (!capsule) return nullptr;
+  torch.exchange = static_cast<const DLPackExchangeAPI*>(PyCapsule_GetPointer(capsule, "dlpack_exchange_api"));
+  Py_DECREF(capsule);
+  return torch.exchange ? Py_NewRef(Py_None) : nullptr;
+}
+
+bool view_tensor(const char* operator_name, PyObject* tensor, rl_tensor& view) {
+  DLTensor source;
+  if (torch.exchange->dltensor_from_py_object_no_sync(tensor, &source) != 0) return false;
+
+  const std::optional<rl_dtype> dtype = to_dtype(source.dtype);
+  const bool on_cuda = source.device.device_type == kDLCUDA;
+  if (!dtype) return refuse(operator_name, tensor, "dtype");
+  if (!on_cuda && source.device.device_type != kDLCPU) return refuse(operator_name, tensor, "device");
+  if (source.ndim > RL_MAX_RANK) return refuse(operator_name, tensor, "ndim");
+
+  view.data = static_cast<char*>(source.data) + source.byte_offset;
+  view.dtype = *dtype;
+  view.device = on_cuda ? rl_device{RL_CUDA, source.device.device_id} : rl_device{RL_CPU, 0};
+  view.rank = source.ndim;
+  for (int32_t dim = 0; dim < source.ndim; ++dim) {
+    view.shape[dim] = static_cast<size_t>(source.shape[dim]);
+    view.strides[dim] = source.strides[dim];
+  }
+  if (source.data || element_count(view) == 0) return true;
+  PyErr_Format(torch.argument_error, "%s: a tensor has elements but no memory", operator_name);
+  return false;
+}
+
+}  // namespace rl::python

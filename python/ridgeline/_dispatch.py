@@ -1,0 +1,217 @@
+"""Decides, once for all operators, how a call reaches the library. docs/pytorch.md describes the four paths."""
+
+import inspect
+import os
+import sys
+from collections.abc import Callable, Sequence
+from types import MethodType
+from typing import Any, Generic, TypeVar, get_args, get_origin
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from ridgeline import _torch_private
+from ridgeline._library import ArgumentError, native
+
+Result = TypeVar("Result")
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+Native = Any  # the binding, or a stand-in that launches nothing
+Needs = tuple[bool, ...]  # for each argument of a kernel, whether its gradient is wanted
+Grads = tuple[Tensor | None, ...]
+Out = Tensor | Sequence[Tensor | None] | None
+
+_DIRECT, _AUTOGRAD, _GENERAL = range(3)  # the binding's Path
+_MAX_RANK = 8
+_NATIVE_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int64, torch.uint8)
+_REFERENCE_DTYPES = (torch.float64, torch.complex128)
+# ROCm builds of PyTorch also call their devices "cuda".
+_NATIVE_DEVICES = ("cpu", "meta") if torch.version.hip else ("cpu", "cuda", "meta")
+_SCHEMA_TYPES: dict[Any, str] = {
+    Tensor: "Tensor",
+    Tensor | None: "Tensor?",
+    bool: "bool",
+    int: "SymInt",
+    float: "float",
+    torch.dtype: "ScalarType",
+}
+_LOG = os.environ.get("RIDGELINE_LOG", "0") not in ("", "0")
+
+_library = torch.library.Library("ridgeline", "DEF")
+_classify = native.classify
+native.set_probes(torch.nn.Parameter, torch.is_grad_enabled, Tensor.is_neg, _torch_private.IDLE_PROBES)
+
+
+class _NoLaunch:
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        return lambda *_: None
+
+
+class Kernel(Generic[Result]):
+    """One native step, forward or backward, that behaves as a PyTorch operator. Make one with `@kernel`."""
+
+    def __init__(self, function: Callable[..., Result], reference: Callable[..., Result]) -> None:
+        self.name = function.__name__.removeprefix("_")
+        self.reference = reference
+        self.has_backward = False
+
+        signature = inspect.signature(function)
+        parameters = [p for p in list(signature.parameters.values())[1:] if p.default is p.empty]
+        returned = signature.return_annotation
+        self.argument_names = tuple(parameter.name for parameter in parameters)
+        self.output_count = len(get_args(returned)) if get_origin(returned) is tuple else 1
+        arguments = ", ".join(f"{_SCHEMA_TYPES[p.annotation]} {p.name}" for p in parameters)
+        schema = f"{self.name}({arguments}) -> ({', '.join(['Tensor'] * self.output_count)})"
+
+        self.launch: Callable[..., Result] = MethodType(function, native)
+        self.direct = self._logged("direct", self.launch)
+        self.recorded: Callable[..., Result] = self.run_reference
+        _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+        for key in ("CPU", "CUDA"):
+            _library.impl(self.name, self._logged("library op", self.launch), key)
+        _library.impl(self.name, MethodType(function, _NoLaunch()), "Meta")
+        self.operator: Callable[..., Result] = getattr(torch.ops.ridgeline, self.name).default
+
+    def run(self, *args: Any, out: Out = None) -> Result:
+        """Runs on whichever path suits the arguments and PyTorch's state."""
+        if out is not None:
+            return self._run_into(out, args)
+        if not is_dynamo_compiling():
+            path = _classify(args)
+            if path == _DIRECT:
+                return self.direct(*args)
+            if path == _AUTOGRAD:
+                return self.recorded(*args)
+        return self._run_general(args)
+
+    def run_reference(self, *args: Any) -> Result:
+        """Runs the PyTorch definition."""
+        from ridgeline import reference
+
+        log(self.name, "reference")
+        return self.reference(reference, *args)
+
+    def backward(self, keep: Callable[..., tuple[Sequence[Any], Sequence[Any]]]) -> Callable[[Function], Function]:
+        """Decorates the native gradient; without one, a call that needs a gradient runs the reference.
+
+        `keep(result, *args)` returns the tensors to save and the other values to remember. The decorated function
+        takes `(needs, *result_grads, *saved, *remembered)` and returns the gradients of the leading arguments.
+        With several results, the gradient of an unused one is None.
+        """
+
+        def register(gradients: Function) -> Function:
+            launch, several_results = self.launch, self.output_count > 1
+
+            def setup_context(ctx: Any, inputs: Sequence[Any], output: Result) -> None:
+                tensors, ctx.remembered = keep(output, *inputs)
+                ctx.save_for_backward(*tensors)
+                if several_results:
+                    ctx.set_materialize_grads(False)
+
+            def forward(ctx: Any, *args: Any) -> Result:
+                result = launch(*args)
+                setup_context(ctx, args, result)
+                return result
+
+            def backward(ctx: Any, *result_grads: Tensor | None) -> Grads:
+                needs = ctx.needs_input_grad
+                return self.pad(gradients(needs, *result_grads, *ctx.saved_tensors, *ctx.remembered), needs)
+
+            methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+            self.record_with(type(self.name.title().replace("_", ""), (torch.autograd.Function,), methods))
+            torch.library.register_autograd(
+                f"ridgeline::{self.name}", backward, setup_context=setup_context, lib=_library
+            )
+            self.has_backward = True
+            return gradients
+
+        return register
+
+    def record_with(self, function: type[torch.autograd.Function]) -> None:
+        """Sets what runs when plain eager tensors need a gradient."""
+        self.recorded = self._logged("autograd", _torch_private.bare_apply(function))
+
+    def pad(self, grads: Grads, needs: Needs) -> Grads:
+        """Extends the gradients of the leading arguments to all of them, but never drops one that is wanted."""
+        rest = needs[len(grads) :]
+        if True in rest:
+            name = self.argument_names[needs.index(True, len(grads))]
+            raise RuntimeError(f"{self.name}: there is no native gradient for {name}")
+        return grads + (None,) * len(rest)
+
+    def _run_general(self, args: tuple[Any, ...]) -> Result:
+        use_reference = _torch_private.is_transforming() or (not self.has_backward and needs_grad(*args))
+        for name, argument in zip(self.argument_names, args, strict=True):
+            if not isinstance(argument, Tensor):
+                continue
+            if argument.dtype in _REFERENCE_DTYPES or argument.device.type not in _NATIVE_DEVICES:
+                use_reference = True
+            elif argument.dtype not in _NATIVE_DTYPES:
+                raise ArgumentError(f"{self.name}: {name} has the unsupported dtype {argument.dtype}")
+            elif argument.dim() > _MAX_RANK:
+                raise ArgumentError(f"{self.name}: {name} has rank {argument.dim()}, above the limit of {_MAX_RANK}")
+        return self.run_reference(*args) if use_reference else self.operator(*args)
+
+    def _run_into(self, out: Out, args: tuple[Any, ...]) -> Result:
+        outs = tuple(out) if isinstance(out, (tuple, list)) else (out,)
+        if len(outs) != self.output_count:
+            raise ArgumentError(f"{self.name}: out must hold {self.output_count} tensors, got {len(outs)}")
+        if not is_dynamo_compiling() and _classify(args + outs) == _DIRECT:
+            written = [tensor for tensor in outs if isinstance(tensor, Tensor)]
+            if not torch.is_inference_mode_enabled() and any(map(Tensor.is_inference, written)):
+                raise ArgumentError(f"{self.name}: out is an inference tensor, but inference mode is off")
+            result = self.direct(*args, *outs)
+            _torch_private.increment_versions(written)
+            return result
+        if needs_grad(*args, *outs):
+            raise ArgumentError(
+                f"{self.name}: functions with out=... arguments don't support automatic differentiation, "
+                "but one of the arguments requires grad"
+            )
+        return self._copy_into(outs, self._run_general(args))
+
+    def _copy_into(self, outs: tuple[Any, ...], result: Any) -> Any:
+        pairs = list(zip(outs, result if self.output_count > 1 else (result,), strict=True))
+        for out, value in pairs:
+            if out is not None and _form(out) != _form(value):
+                raise ArgumentError(f"{self.name}: out must be {_form(value)}, got {_form(out)}")
+        results = tuple(value if out is None else out.copy_(value) for out, value in pairs)
+        return results if self.output_count > 1 else results[0]
+
+    def _logged(self, path: str, function: Callable[..., Result]) -> Callable[..., Result]:
+        def log_and_run(*args: Any) -> Result:
+            log(self.name, path)
+            return function(*args)
+
+        return log_and_run if _LOG else function
+
+
+def kernel(reference: Callable[..., Any]) -> Callable[[Callable[..., Result]], Kernel[Result]]:
+    """Decorates `function(native, *args, *outs)`, which allocates the results and calls `native` to fill them.
+
+    It becomes `torch.ops.ridgeline.<name>`, with the annotations as its schema and the function itself as its fake
+    kernel. Parameters that default to None receive `out=`. `reference(ridgeline.reference, *args)` computes the same
+    results with differentiable PyTorch operations.
+    """
+    return lambda function: Kernel(function, reference)
+
+
+def log(name: str, path: str) -> None:
+    """Prints the path of a call under RIDGELINE_LOG=1."""
+    if _LOG and not is_dynamo_compiling():
+        print(f"ridgeline: {name}: {path}", file=sys.stderr, flush=True)
+
+
+def is_direct(*args: Any) -> bool:
+    """Whether the library may be called on these arguments with nothing recorded and nothing watching."""
+    return not is_dynamo_compiling() and _classify(args) == _DIRECT
+
+
+def needs_grad(*args: Any) -> bool:
+    """Whether autograd would record an operation on these arguments."""
+    return torch.is_grad_enabled() and any(isinstance(a, Tensor) and a.requires_grad for a in args)
+
+
+def _form(tensor: Any) -> tuple[Any, ...] | None:
+    return (tensor.dtype, list(tensor.shape), tensor.device) if isinstance(tensor, Tensor) else None

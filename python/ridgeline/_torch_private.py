@@ -1,0 +1,37 @@
+"""Every use of PyTorch's private interface, for questions that have no public or no cheap answer."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+# Each function returns the value beside it unless something wants to see or change the operators that run.
+IDLE_PROBES = (
+    (torch._C._len_torch_dispatch_stack, 0),
+    (torch._C._is_torch_function_mode_enabled, False),
+    (torch._C._are_functorch_transforms_active, False),
+    (torch._C._is_tracing, False),
+    (partial(vars(forward_ad).get, "_current_level"), -1),
+)
+
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+increment_versions = torch._C._increment_version
+
+
+def is_transforming() -> bool:
+    """Whether a torch.func transform or forward-mode differentiation is under way."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def autocast_device_types(aten_operator: str) -> tuple[str, ...]:
+    """Where this PyTorch has an autocast rule for one of its own operators."""
+    has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, f"aten::{aten_operator}")
+    return tuple(device for device in ("cpu", "cuda") if has_kernel(f"Autocast{device.upper()}"))
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python wrapper, which takes microseconds and serves only torch.func."""
+    apply: Callable[..., Any] = vars(torch._C._FunctionBase)["apply"].__get__(None, function)
+    return apply

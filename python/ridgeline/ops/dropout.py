@@ -1,0 +1,36 @@
+"""Dropout without a stored mask."""
+
+import torch
+from torch import Tensor
+
+from ridgeline._dispatch import Grads, Native, Needs, kernel, needs_grad
+from ridgeline._library import ArgumentError
+
+__all__ = ["dropout"]
+
+_SEED_LIMIT = torch.iinfo(torch.int64).max
+
+
+def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """Zeroes each element with probability `p` and scales the rest by 1 / (1 - p)."""
+    if not 0 <= p <= 1:
+        raise ArgumentError(f"dropout: p must be in [0, 1], got {p}")
+    if not training or p == 0:
+        return input
+    # Drawn on the device, so that a CUDA graph draws anew on each replay and checkpointing restores it.
+    seed = torch.randint(_SEED_LIMIT, (), device=input.device)
+    if inplace and needs_grad(input):
+        return input.copy_(_dropout.run(input, seed, p))
+    return _dropout.run(input, seed, p, out=input if inplace else None)
+
+
+@kernel(lambda reference, input, seed, p: reference.seeded_dropout(input, seed, p))
+def _dropout(native: Native, input: Tensor, seed: Tensor, p: float, out: Tensor | None = None) -> Tensor:
+    out = torch.empty_like(input) if out is None else out
+    native.dropout(input, seed, p, out)
+    return out
+
+
+@_dropout.backward(lambda _, input, seed, p: ((seed,), (p,)))
+def _dropout_gradients(needs: Needs, grad: Tensor, seed: Tensor, p: float) -> Grads:
+    return (_dropout.run(grad, seed, p),)
