@@ -1,0 +1,121 @@
+"""`ridgeline bench`: its options, and the loop over cases."""
+
+import argparse
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+import ridgeline
+from ridgeline.bench import catalog, machine, peers, report
+from ridgeline.bench.case import Case, UsageError
+from ridgeline.bench.results import Run
+from ridgeline.bench.runner import run_case
+
+_STDOUT = Path("-")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("operators", nargs="*", metavar="OPERATOR", help="run these operators' built-in cases (default: all)")
+    add("--case", action="append", default=[], help='run a case such as "rms_norm 1000 5120 train"; repeatable')
+    add("--list", action="store_true", help="print the operators and the notation of their cases")
+    add("--quick", action="store_true", help="a handful of cases, without torch.compile")
+    add("--device", help="cpu, cuda or cuda:N (default: cuda if there is a GPU)")
+    add("--peers", help="a list such as eager,compile,liger, or none (default: all that are installed)")
+    add("--jobs", type=int, default=1, metavar="N", help="first compile the peers' kernels in N processes")
+    add(
+        "--json",
+        nargs="?",
+        type=Path,
+        const=_STDOUT,
+        metavar="FILE",
+        help="save the results as they come, or print them",
+    )
+    add("--show", type=Path, metavar="FILE", help="print saved results instead of running")
+    add("--markdown", action="store_true", help="print the table as Markdown")
+    parser.set_defaults(run=main)
+
+
+def _device(name: str | None) -> torch.device:
+    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+    if name == "cpu":
+        return torch.device(name)
+    match = re.fullmatch(r"cuda(?::([0-9]+))?", name)
+    if not match:
+        raise UsageError(f"unknown device {name!r}; choose from: cpu, cuda, cuda:N")
+    index = int(match[1] or 0)
+    if index >= torch.cuda.device_count():
+        raise UsageError(f"no device {name!r}: PyTorch sees {torch.cuda.device_count()} GPUs; try --device cpu")
+    try:
+        ridgeline.backend_name("cuda")
+    except RuntimeError as error:
+        raise UsageError(f"{error} (or try --device cpu)") from None
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def _print(run: Run, markdown: bool) -> None:
+    if markdown:
+        print(report.markdown(run))
+    else:
+        Console(width=None if sys.stdout.isatty() else 200).print(report.terminal(run))
+
+
+def _measure(
+    run: Run, cases: Sequence[Case], device: torch.device, peer_names: Sequence[str], jobs: int, file: Path | None
+) -> None:
+    console = Console(stderr=True)
+    columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
+    # No refreshing thread: it would compete with the calls being timed.
+    with Progress(*columns, console=console, auto_refresh=False, transient=True) as progress:
+        if jobs > 1:
+            task = progress.add_task("compiling the peers", total=len(cases))
+            for _ in peers.warm_caches(cases, device, peer_names, jobs):
+                progress.update(task, advance=1, refresh=True)
+            progress.remove_task(task)
+        task = progress.add_task("", total=len(cases))
+        for done, case in enumerate(cases):
+            progress.update(task, completed=done, description=case.title, refresh=True)
+            run.results.append(run_case(case, device, run.machine, peer_names))
+            if file:
+                file.write_text(run.to_json(), encoding="utf-8")
+            if not console.is_terminal:
+                print(f"[{done + 1}/{len(cases)}] {report.line(run.results[-1])}", file=sys.stderr)
+
+
+def main(options: argparse.Namespace) -> int:
+    if options.list:
+        print("\n".join(catalog.find(name).usage for name in options.operators or catalog.operators()))
+        return 0
+    if options.show:
+        _print(Run.load(options.show), options.markdown)
+        return 0
+
+    file = None if options.json == _STDOUT else options.json
+    if str(file) in catalog.operators():
+        raise UsageError(f"--json would write a file named {str(file)!r}; put operators before --json")
+    if options.jobs < 1:
+        raise UsageError(f"--jobs must be at least 1, not {options.jobs}")
+    device = _device(options.device)
+    cases = catalog.built_in(options.operators, device, options.quick) if options.operators or not options.case else []
+    cases += map(catalog.parse, options.case)
+    peer_names = peers.choose(options.peers, device)
+    if options.quick and options.peers is None:
+        peer_names.remove("compile")
+    if file:
+        file.open("a").close()  # a bad path fails before the work, and older results last until there are new ones
+
+    run = Run(machine.describe(device))
+    try:
+        _measure(run, cases, device, peer_names, options.jobs, file)
+    finally:
+        if options.json == _STDOUT:
+            print(run.to_json(), end="")
+        else:
+            _print(run, options.markdown)
+    return 0 if all(result.right for result in run.results) else 1

@@ -1,0 +1,116 @@
+"""Renders a run as a table, for the terminal or as Markdown."""
+
+import re
+from collections.abc import Callable
+
+from rich import box
+from rich.console import Group
+from rich.table import Table
+from rich.text import Text
+
+from ridgeline.bench.results import OURS, Machine, Outcome, Result, Run
+
+_STYLES = {"wrong": "bold red", "failed": "bold red", "yes": "green", "no": "yellow", "no (call)": "yellow"}
+
+
+def _time(us: float | None) -> str:
+    return "" if us is None else f"{us:,.{2 if us < 10 else 1 if us < 1000 else 0}f}"
+
+
+def _ratio(ratio: float | None) -> str:
+    return "" if ratio is None else f"{ratio:.2f}x"
+
+
+def _outcome(outcome: Outcome | None) -> str:
+    if outcome is None:
+        return ""
+    return _time(outcome.us) if outcome.status == "ok" else outcome.status
+
+
+def _over_floor(result: Result) -> str:
+    us = result.outcomes[OURS].us
+    return _ratio(us / result.floor_us if us and result.floor_us else None)
+
+
+def _target(result: Result) -> str:
+    return (
+        f"{result.target_us:g}" if result.target_us else f"{result.target_speedup:g}x" if result.target_speedup else ""
+    )
+
+
+def _met(result: Result) -> str:
+    if result.met is None:
+        return "?" if _target(result) and result.right else ""
+    us = result.outcomes[OURS].us
+    only_the_call_is_slow = us and result.target_us and us <= result.target_us
+    return "yes" if result.met else "no (call)" if only_the_call_is_slow else "no"
+
+
+def _columns(run: Run) -> dict[str, list[str]]:
+    """The cells under each heading, without the columns that are empty."""
+
+    def column(cell: Callable[[Result], str]) -> list[str]:
+        return [cell(result) for result in run.results]
+
+    names = dict.fromkeys(name for result in run.results for name in result.outcomes)
+    columns = {
+        "case": column(lambda result: result.case),
+        "floor": column(lambda result: _time(result.floor_us)),
+        **{name: [_outcome(result.outcomes.get(name)) for result in run.results] for name in names},
+        "over floor": column(_over_floor),
+        "speed-up": column(lambda result: _ratio(result.speedup())),
+        "call: ours / eager": column(lambda result: " / ".join(f"{us:.1f}" for us in result.call_us.values())),
+        "target": column(_target),
+        "met": column(_met),
+    }
+    return {heading: cells for heading, cells in columns.items() if any(cells)}
+
+
+def _caption(machine: Machine) -> str:
+    threads = f", {machine.threads} threads" if machine.device == "cpu" else ""
+    versions = ", ".join(f"{name} {version}" for name, version in machine.versions.items())
+    return (
+        f"{machine.name} ({machine.backend}{threads}), copy bandwidth {machine.copy_gb_per_s:,.1f} GB/s; {versions}; "
+        f"{machine.date}. Times are in µs; the speed-up is over the fastest peer."
+    )
+
+
+def _notes(results: list[Result]) -> list[str]:
+    return [
+        f"{result.case}: {name} {outcome.status}: {outcome.detail}"
+        for result in results
+        for name, outcome in result.outcomes.items()
+        if outcome.status != "ok"
+    ]
+
+
+def line(result: Result) -> str:
+    """One result in a line, for a log."""
+    times = ", ".join(f"{name} {_outcome(outcome)}" for name, outcome in result.outcomes.items())
+    return f"{result.case}: {times}"
+
+
+def terminal(run: Run) -> Group:
+    columns = _columns(run)
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
+    for heading, cells in columns.items():
+        if heading == "case":
+            table.add_column(heading, overflow="fold")
+        else:
+            table.add_column(Text(heading), justify="right", width=max(map(len, cells + heading.split())))
+    for row in zip(*columns.values(), strict=True):
+        table.add_row(*(Text(cell, _STYLES.get(cell, "")) for cell in row))
+    return Group(table, Text(), Text(_caption(run.machine), "dim"), *map(Text, _notes(run.results)))
+
+
+def _escape(text: str) -> str:
+    return re.sub(r"[\\`*|<>\[\]&~]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
+
+
+def markdown(run: Run) -> str:
+    columns = _columns(run)
+    rule = ["---" if heading == "case" else "---:" for heading in columns]
+    rows = [list(columns), rule, *zip(*columns.values(), strict=True)]
+    table = "\n".join(f"| {' | '.join(map(_escape, row))} |" for row in rows)
+    notes = "\n".join(f"- {_escape(note)}" for note in _notes(run.results))
+    return "\n\n".join(filter(None, [table, _escape(_caption(run.machine)), notes]))

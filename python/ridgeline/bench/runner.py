@@ -1,0 +1,103 @@
+"""Checks one case, then times it."""
+
+import zlib
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from ridgeline.bench import peers, timing
+from ridgeline.bench.case import PYTORCH, Case
+from ridgeline.bench.checking import Float64Judge, Verdict
+from ridgeline.bench.results import OURS, Machine, Outcome, Result
+from ridgeline.bench.workload import Function, Sample, Tensors, Workload
+
+_PEER_SLACK = 4.0  # peers never promised our accuracy
+
+
+def _failure(error: Exception) -> Outcome:
+    first_line = str(error).strip().partition("\n")[0]
+    return Outcome("failed", f"{type(error).__name__}: {first_line}")
+
+
+def _outcome(verdict: Verdict) -> Outcome:
+    return Outcome("wrong" if verdict.problem else "ok", verdict.problem, verdict.error)
+
+
+def _check(workload: Workload, sample: Sample, rivals: Mapping[str, Function], result: Result) -> set[str]:
+    """Records an outcome for each contender. Returns the peers that overwrite their inputs."""
+    # Ours runs first: an output that it failed to write must not find the right answer in recycled memory.
+    copy = sample.duplicate()
+    ours = copy.run(workload.ours)
+    if not copy.equals(sample):
+        result.outcomes[OURS] = Outcome("wrong", "an input was overwritten")
+        return set()
+    check = workload.check
+    float64 = None if check else Float64Judge(workload.eager, sample)
+
+    def judge(results: Tensors, slack: float) -> Outcome:
+        if check:
+            return _outcome(check(sample, results))
+        assert float64
+        return _outcome(float64(results, slack))
+
+    result.outcomes[OURS] = judge(ours, 1.0)
+    del ours
+    overwriting = set()
+    for name, function in rivals.items() if result.right else ():
+        try:
+            copy = sample.duplicate()
+            result.outcomes[name] = judge(copy.run(function), _PEER_SLACK)
+            if not copy.equals(sample):
+                overwriting.add(name)
+        except Exception as error:
+            result.outcomes[name] = _failure(error)
+    return overwriting
+
+
+def _check_and_time(case: Case, device: torch.device, peer_names: Sequence[str], result: Result) -> None:
+    torch.manual_seed(zlib.crc32(case.title.encode()))
+    workload = case.build(device)
+    result.bytes = workload.forward_bytes + (workload.backward_bytes if case.train else 0)
+    sample = workload.sample(case.train)
+    rivals = peers.functions(case, workload, peer_names)
+    overwriting = _check(workload, sample, rivals, result)
+    if not result.right:
+        return
+
+    shared = timing.rotation(sample)
+
+    def call(name: str, function: Function) -> timing.Call:
+        return timing.rotating_call(function, timing.rotation(sample) if name in overwriting else shared, case.train)
+
+    bursts = {OURS: timing.burst_for(call(OURS, workload.ours), device, result.bytes)}
+    for name, function in rivals.items():
+        if result.outcomes[name].status == "ok":
+            try:
+                bursts[name] = timing.burst_for(call(name, function), device, result.bytes)
+            except Exception as error:
+                result.outcomes[name] = _failure(error)
+    for name, us in timing.medians(bursts).items():
+        result.outcomes[name].us = round(us, 3)
+
+    if timing.uses_graph(device, result.bytes):
+        plain = {OURS: workload.ours, "eager": workload.eager}
+        walls = {name: timing.wall_burst(call(name, function), device) for name, function in plain.items()}
+        result.call_us = {name: round(us, 2) for name, us in timing.medians(walls).items()}
+
+
+def run_case(case: Case, device: torch.device, machine: Machine, peer_names: Sequence[str]) -> Result:
+    """An exception becomes the outcome of the case, so that the run goes on."""
+    result = Result(case.title)
+    if device.type == "cpu":
+        result.target_speedup = case.target(device)
+    elif "H100" in machine.name:
+        result.target_us = case.target(device)
+    try:
+        _check_and_time(case, device, peer_names, result)
+    except Exception as error:
+        result.outcomes[OURS] = _failure(error)
+    if result.bytes:
+        result.floor_us = round(result.bytes / machine.copy_gb_per_s / 1e3, 3)
+    needed = [name for name in case.operator.peers if name in PYTORCH]
+    result.judge(all(name in result.outcomes and result.outcomes[name].us for name in needed))
+    return result

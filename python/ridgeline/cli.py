@@ -1,0 +1,55 @@
+"""The `ridgeline` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+import torch
+
+import ridgeline
+from ridgeline.bench import command as bench
+from ridgeline.bench.case import UsageError
+from ridgeline.bench.machine import processor_name
+
+
+def _cuda_backend() -> str:
+    try:
+        return ridgeline.backend_name("cuda")
+    except RuntimeError as error:
+        return f"none ({error})"
+
+
+def _gpu(index: int) -> str:
+    gpu = torch.cuda.get_device_properties(index)
+    return f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB"
+
+
+def _info(_: argparse.Namespace) -> int:
+    facts = {
+        "Ridgeline": ridgeline.__version__,
+        "PyTorch": torch.__version__,
+        "CPU": f"{processor_name()}, {torch.get_num_threads()} threads",
+        "CPU back end": f"{ridgeline.backend_name('cpu')} (available: {', '.join(ridgeline.cpu_backends())})",
+        "GPU": "; ".join(map(_gpu, range(torch.cuda.device_count()))) or "none",
+        "CUDA back end": _cuda_backend(),
+    }
+    for name, value in facts.items():
+        print(f"{name:<15}{value}")
+    return 0
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns the exit status: 0, 1 for a wrong result, 2 for a bad command line, 130 when interrupted."""
+    parser = argparse.ArgumentParser(prog="ridgeline", description="Fast model operators for CUDA and CPUs.")
+    parser.add_argument("--version", action="version", version=ridgeline.__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands.add_parser("info", help="print the back ends, the instruction set and the GPU").set_defaults(run=_info)
+    bench.configure(commands.add_parser("bench", help="check operators, then time them beside their peers"))
+    options = parser.parse_args(arguments)
+    try:
+        return int(options.run(options))
+    except (UsageError, OSError) as error:
+        print(f"ridgeline: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
