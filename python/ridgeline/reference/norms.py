@@ -104,6 +104,8 @@ def group_norm(
 
 def _standardize(values: Tensor, dims: tuple[int, ...], eps: float) -> Tensor:
     centred = values - values.mean(dims, keepdim=True)
+    # The second pass removes the first mean's rounding error, which a small deviation would magnify.
+    centred = centred - centred.mean(dims, keepdim=True)
     return centred * torch.rsqrt(centred.square().mean(dims, keepdim=True) + eps)
 
 

@@ -1,0 +1,86 @@
+import torch
+
+from conformance import schedules
+from conformance.entry import Operator, Refusal
+
+MAX_POSITION = 37
+
+
+def tables(draw, *shape, rotary, interleaved):
+    angles = draw.uniform(*shape, rotary // 2, high=6.28)
+    angles = angles.repeat_interleave(2, -1) if interleaved else torch.cat((angles, angles), -1)
+    return {"cos": angles.cos().to(draw.weight_dtype), "sin": angles.sin().to(draw.weight_dtype)}
+
+
+def heads(*, heads_dim=1, interleaved=False, partial=False, table_batch=(), positions=None, with_k=True):
+    """A batch of `rows` sequences of 3 tokens or, for tokens-first forms, 2 sequences of `rows`; heads of `width`."""
+
+    def form(draw, rows, width):
+        batch, length = (rows, 3) if heads_dim == 1 else (2, rows)
+        rotary = max(width // 8 * 2, 2) if partial else width // 2 * 2
+        tokens = (*(batch if size == "B" else size for size in table_batch), length)
+
+        def operand(count):
+            return draw.data(*((batch, count, length) if heads_dim == 1 else (batch, length, count)), width)
+
+        return {
+            "q": operand(4),
+            "k": operand(2) if with_k else None,
+            **tables(draw, *((MAX_POSITION,) if positions else tokens), rotary=rotary, interleaved=interleaved),
+            "positions": draw.integers(*tokens, high=MAX_POSITION, dtype=positions) if positions else None,
+            "interleaved": interleaved,
+            "heads_dim": heads_dim,
+        }
+
+    return form
+
+
+def unbatched(draw, rows, width):
+    arguments = heads(heads_dim=-2, positions=torch.int64)(draw, rows, width)
+    return arguments | {"q": arguments["q"][0], "k": arguments["k"][0]}
+
+
+def thresholds(device, pack):
+    widths = (2, 3, 4, 6, 8, 14, 16, 18, 24, 30, 32, 33, 34, 62, 64, 66, 80, 96, 128, 130, 256, 258, 512, 1030)
+    return [*((5, width) for width in widths), (1, 128), (67, 64), (131, 18)]
+
+
+def with_tables(change):
+    return lambda a: {"cos": change(a["cos"]), "sin": change(a["sin"])}
+
+
+def with_position(position):
+    return lambda a: {"positions": torch.tensor([0, position, 1])}
+
+
+ENTRIES = [
+    Operator(
+        "rope",
+        {
+            "halves": heads(),
+            "interleaved": heads(interleaved=True, table_batch=(1,)),
+            "partial per sample": heads(partial=True, table_batch=("B",)),
+            "tokens first": heads(heads_dim=-2, table_batch=("B",)),
+            "partial interleaved q": heads(heads_dim=-2, partial=True, interleaved=True, with_k=False),
+            "positions per sample": heads(positions=torch.int32, table_batch=("B",)),
+            "unbatched positions": unbatched,
+        },
+        sizes=schedules.Sizes(thresholds, lambda device, pack: [(3, 64), (3, 80), (3, 128), (5, 18)]),
+        refusals={
+            "tables wider than a head": Refusal(with_tables(lambda t: t.repeat(1, 2)), ("cos", "32")),
+            "tables of odd width": Refusal(with_tables(lambda t: t[:, :15]), ("cos", "15")),
+            "tables of another length": Refusal(with_tables(lambda t: t[:2]), ("cos", "2")),
+            "tables that differ": Refusal(lambda a: {"sin": a["sin"][:, :14]}, ("sin", "14")),
+            "k of another batch": Refusal(lambda a: {"k": a["k"][:5]}, ("k", "5")),
+            "position too large": Refusal(with_position(3), ("positions", "3"), IndexError, devices=("cpu",)),
+            "negative position": Refusal(with_position(-1), ("positions", "-1"), IndexError, devices=("cpu",)),
+        },
+        outputs=2,
+        min_width=2,
+        differentiable=("q", "k"),
+        weights=("cos", "sin"),
+        batched=("q", "k"),
+        in_place=(("q", "k"),),
+        main_layouts=("permuted",),
+    )
+]
