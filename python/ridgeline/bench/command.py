@@ -63,7 +63,8 @@ def _print(run: Run, markdown: bool) -> None:
     if markdown:
         print(report.markdown(run))
     else:
-        Console(width=None if sys.stdout.isatty() else 200).print(report.terminal(run))
+        console = Console(width=None if sys.stdout.isatty() else 200)
+        console.print(report.terminal(run, console.width))
 
 
 def _measure(

@@ -10,6 +10,7 @@ from rich.text import Text
 
 from ridgeline.bench.results import OURS, Machine, Outcome, Result, Run
 
+_CONCLUSIONS = ("over floor", "speed-up", "call/eager", "target", "met")
 _STYLES = {"wrong": "bold red", "failed": "bold red", "yes": "green", "no": "yellow", "no (call)": "yellow"}
 
 
@@ -59,7 +60,7 @@ def _columns(run: Run) -> dict[str, list[str]]:
         **{name: [_outcome(result.outcomes.get(name)) for result in run.results] for name in names},
         "over floor": column(_over_floor),
         "speed-up": column(lambda result: _ratio(result.speedup())),
-        "call: ours / eager": column(lambda result: " / ".join(f"{us:.1f}" for us in result.call_us.values())),
+        "call/eager": column(lambda result: "/".join(f"{us:.1f}" for us in result.call_us.values())),
         "target": column(_target),
         "met": column(_met),
     }
@@ -90,17 +91,26 @@ def line(result: Result) -> str:
     return f"{result.case}: {times}"
 
 
-def terminal(run: Run) -> Group:
-    columns = _columns(run)
+def _table(columns: dict[str, list[str]]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
-    for heading, cells in columns.items():
-        if heading == "case":
-            table.add_column(heading, overflow="fold")
-        else:
-            table.add_column(Text(heading), justify="right", width=max(map(len, cells + heading.split())))
+    for heading in columns:
+        table.add_column(Text(heading), justify="left" if heading == "case" else "right", overflow="fold")
     for row in zip(*columns.values(), strict=True):
         table.add_row(*(Text(cell, _STYLES.get(cell, "")) for cell in row))
-    return Group(table, Text(), Text(_caption(run.machine), "dim"), *map(Text, _notes(run.results)))
+    return table
+
+
+def terminal(run: Run, width: int) -> Group:
+    """One table, or where that would not fit in `width`, one of times and one of conclusions."""
+    columns = _columns(run)
+    parts = [columns]
+    if sum(max(map(len, [heading, *cells])) + 2 for heading, cells in columns.items()) > width:
+        parts = [
+            {heading: cells for heading, cells in columns.items() if heading not in _CONCLUSIONS},
+            {heading: cells for heading, cells in columns.items() if heading in ("case", *_CONCLUSIONS)},
+        ]
+    tables = [Group(_table(part), Text()) for part in parts if len(part) > 1]
+    return Group(*tables, Text(_caption(run.machine), "dim"), *map(Text, _notes(run.results)))
 
 
 def _escape(text: str) -> str:
