@@ -13,7 +13,17 @@ import torch.nn.functional as F
 import ridgeline
 from conformance import schedules
 from conformance.accuracy import assert_accurate, same_bits
-from conformance.cases import EVERYTHING, GRADIENT, Case, Problem, draw_arguments, on_device, outputs_of, usual_case
+from conformance.cases import (
+    EVERYTHING,
+    GRADIENT,
+    Case,
+    Problem,
+    draw_arguments,
+    main_operand,
+    on_device,
+    outputs_of,
+    usual_case,
+)
 from conformance.entry import FLOATS, Draw
 from conformance.operators import OPERATORS, each_operator
 from conformance.trial import assert_results, check
@@ -27,10 +37,6 @@ def draw():
     return Draw(torch.float32, torch.float32, seed=0)
 
 
-def main_operand(operator):
-    return next(iter(draw_arguments(operator, usual_case(operator))))
-
-
 def check_call(name, arguments_of, device, dtype=torch.bfloat16, layout="packed"):
     """The suite's checks for one more form, `arguments_of(draw)`."""
     operator = replace(OPERATORS[name], forms={"this": lambda draw, rows, width: arguments_of(draw)})
@@ -40,8 +46,9 @@ def check_call(name, arguments_of, device, dtype=torch.bfloat16, layout="packed"
 @each_operator()
 def test_every_second_column_and_strides_of_zero(operator, device):
     case = usual_case(operator, 12, 80)
-    check(operator, case.laid_out(**{main_operand(operator): "stepped"}), device)
-    check(operator, case.laid_out(**{main_operand(operator): "broadcast_all"}), device)
+    name = main_operand(draw_arguments(operator, case))
+    check(operator, case.laid_out(**{name: "stepped"}), device)
+    check(operator, case.laid_out(**{name: "broadcast_all"}), device)
     check(operator, case.laid_out(**{GRADIENT: "broadcast_all"}), device)  # as from .sum().backward()
 
 
@@ -56,7 +63,7 @@ def test_odd_widths_one_element_into_a_buffer(operator, device):
 def test_negated_view(operator, device):
     """PyTorch keeps this view's sign in a flag, not in memory."""
     problem = Problem(operator, usual_case(operator), device)
-    name = main_operand(operator)
+    name = main_operand(problem.arguments)
 
     def through_a_view(**arguments):
         view = torch.complex(arguments[name], -arguments[name]).conj().imag
@@ -210,7 +217,7 @@ def test_values_whose_exponential_overflows(name, backend):
         for scale in (30, 1000):
 
             def enlarge(arguments, scale=scale):
-                next(iter(arguments.values())).mul_(scale)
+                arguments[main_operand(arguments)].mul_(scale)
 
             # Large logits leave one class with all the probability, and softmax's gradient with no size to measure by.
             frozen = ("input",) if name == "softmax" else ()

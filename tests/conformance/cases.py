@@ -54,6 +54,10 @@ def tensors_in(arguments):
     return {name: value for name, value in arguments.items() if isinstance(value, torch.Tensor)}
 
 
+def main_operand(arguments):
+    return next(name for name, tensor in tensors_in(arguments).items() if tensor.layout == torch.strided)
+
+
 def outputs_of(returned):
     """The tensors that a call returned, by name."""
     outputs = returned if isinstance(returned, tuple | list) else (returned,)

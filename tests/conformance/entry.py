@@ -62,7 +62,7 @@ class Operator:
 
     name: str
     # Each way to call it, as `form(draw, rows, width) -> arguments`. The first form is the usual call. Its first
-    # argument is the main operand, whose first dimension grows with `rows`.
+    # dense tensor is the main operand, which tests fill with NaN and the like.
     forms: Mapping[str, Callable]
     sizes: schedules.Sizes
     refusals: Mapping[str, Refusal]

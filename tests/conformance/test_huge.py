@@ -26,28 +26,34 @@ def room(device):
         torch.cuda.empty_cache()
 
 
+def themselves(outputs):
+    """The outputs serve as their own gradients, which takes no more memory."""
+    return {name: output.detach() for name, output in outputs.items() if output.requires_grad}
+
+
 @each_operator(lambda operator: operator.batched)
 def test_over_four_billion_elements(operator, device):
-    dtype = operator.dtypes[-1]
+    dtype = torch.bfloat16 if torch.bfloat16 in operator.dtypes else operator.dtypes[0]
     small = on_device(draw_arguments(operator, usual_case(operator, PERIOD_ROWS, 256, dtype=dtype)), device)
     repeats = ELEMENTS // small[operator.batched[0]].numel() + 2
     huge = small | {name: small[name].expand(repeats, *small[name].shape).flatten(0, 1) for name in operator.batched}
     names = [name for name in operator.differentiable if small.get(name) is not None]
 
-    def run(arguments):
-        # The outputs serve as their own gradients, which takes no more memory.
-        return differentiate(operator.ours, arguments, names, lambda outs: {n: o.detach() for n, o in outs.items()})
-
-    expected, results = run(small), run(huge)
+    expected, results = (differentiate(operator.ours, arguments, names, themselves) for arguments in (small, huge))
     del huge
     for name, alone in expected.items():
         if results[name].shape == alone.shape:  # the gradient of a parameter sums over the repeats
             assert_accurate(results[name], repeats * alone.double())
             continue
         periods = results.pop(name).unflatten(0, (repeats, -1))
+        if alone.itemsize == 1:  # PyTorch cannot order its 8-bit floats
+            periods, alone = periods.view(torch.uint8), alone.view(torch.uint8)
         # The extremes over all repeats bound each of them, and need no copy.
         for extreme in (periods.amin(0), periods.amax(0)):
-            assert_accurate(extreme, alone)
+            if alone.is_floating_point():
+                assert_accurate(extreme, alone)
+            else:
+                assert torch.equal(extreme, alone)
 
 
 def test_dropout_numbers_elements_beyond_four_billion(device):

@@ -18,6 +18,7 @@ from conformance.cases import (
     Problem,
     draw_arguments,
     dtype_pairings,
+    main_operand,
     on_device,
     outputs_of,
     rotation,
@@ -117,7 +118,7 @@ def test_no_rows(operator, device):
 
 
 def spoil(arguments, value, position):
-    main = next(iter(arguments.values()))
+    main = arguments[main_operand(arguments)]
     main[min(1, len(main) - 1)].view(-1)[position] = value
 
 
