@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from types import MethodType
-from typing import Any, Generic, TypeVar, get_args, get_origin
+from typing import Any, Generic, TypeVar, cast, get_args, get_origin
 
 import torch
 from torch import Tensor
@@ -40,6 +40,7 @@ _LOG = os.environ.get("RIDGELINE_LOG", "0") not in ("", "0")
 
 _library = torch.library.Library("ridgeline", "DEF")
 _classify = native.classify
+_is_inference = Tensor.is_inference
 native.set_probes(torch.nn.Parameter, torch.is_grad_enabled, Tensor.is_neg, _torch_private.IDLE_PROBES)
 
 
@@ -153,14 +154,19 @@ class Kernel(Generic[Result]):
                 raise ArgumentError(f"{self.name}: {name} has rank {argument.dim()}, above the limit of {_MAX_RANK}")
         return self.run_reference(*args) if use_reference else self.operator(*args)
 
-    def _run_into(self, out: Out, args: tuple[Any, ...]) -> Result:
-        outs = tuple(out) if isinstance(out, (tuple, list)) else (out,)
-        if len(outs) != self.output_count:
-            raise ArgumentError(f"{self.name}: out must hold {self.output_count} tensors, got {len(outs)}")
+    def _run_into(self, out: Any, args: tuple[Any, ...]) -> Result:
+        outs: tuple[Any, ...]
+        written: Sequence[Any]
+        if self.output_count == 1:
+            outs = written = (out,)
+        elif isinstance(out, (tuple, list)) and len(out) == self.output_count:
+            outs, written = tuple(out), [tensor for tensor in out if tensor is not None]
+        else:
+            raise ArgumentError(f"{self.name}: out must be a tuple of {self.output_count} tensors")
         if not is_dynamo_compiling() and _classify(args + outs) == _DIRECT:
-            written = [tensor for tensor in outs if isinstance(tensor, Tensor)]
-            if not torch.is_inference_mode_enabled() and any(map(Tensor.is_inference, written)):
-                raise ArgumentError(f"{self.name}: out is an inference tensor, but inference mode is off")
+            for tensor in written:
+                if _is_inference(tensor) and not torch.is_inference_mode_enabled():
+                    raise ArgumentError(f"{self.name}: out is an inference tensor, but inference mode is off")
             result = self.direct(*args, *outs)
             _torch_private.increment_versions(written)
             return result
@@ -169,7 +175,7 @@ class Kernel(Generic[Result]):
                 f"{self.name}: functions with out=... arguments don't support automatic differentiation, "
                 "but one of the arguments requires grad"
             )
-        return self._copy_into(outs, self._run_general(args))
+        return cast(Result, self._copy_into(outs, self._run_general(args)))
 
     def _copy_into(self, outs: tuple[Any, ...], result: Any) -> Any:
         pairs = list(zip(outs, result if self.output_count > 1 else (result,), strict=True))

@@ -12,7 +12,7 @@ IDLE_PROBES = (
     (torch._C._len_torch_dispatch_stack, 0),
     (torch._C._is_torch_function_mode_enabled, False),
     (torch._C._are_functorch_transforms_active, False),
-    (torch._C._is_tracing, False),
+    (getattr(torch._C, "_is_tracing", bool), False),  # torch.jit.trace, which PyTorch is removing
     (partial(vars(forward_ad).get, "_current_level"), -1),
 )
 

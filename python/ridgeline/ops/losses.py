@@ -32,11 +32,9 @@ def cross_entropy(
         raise ArgumentError(f"cross_entropy: softcap must be positive, got {softcap}")
     code = choose("cross_entropy", "reduction", reduction, _REDUCTIONS)
     dtype = torch.float32 if _autocast_widens(input) else input.dtype
-    run = _cross_entropy.run
-    if target.is_floating_point():
-        run = _cross_entropy.run_reference
-    elif target.dtype == torch.uint8:
+    if target.dtype == torch.uint8:
         target = target.long()
+    run = _cross_entropy.run_reference if target.is_floating_point() else _cross_entropy.run
     return run(input, target, weight, dtype, ignore_index, code, label_smoothing, softcap or 0.0)
 
 
