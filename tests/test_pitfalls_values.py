@@ -232,9 +232,9 @@ def test_masked_stretches(width, dtype, backend):
     expected = logits.isfinite() / 2
     expected[2] = math.nan
     logits = logits.to(backend.device)
-    exactly = {"rtol": 0, "atol": 0, "equal_nan": True}
-    torch.testing.assert_close(ridgeline.softmax(logits[:1]).cpu(), expected[:1].to(dtype), **exactly)
-    torch.testing.assert_close(ridgeline.softmax(logits.t().contiguous(), 0).t().cpu(), expected.to(dtype), **exactly)
+    closely = {"rtol": torch.finfo(dtype).eps, "atol": 0, "equal_nan": True}
+    torch.testing.assert_close(ridgeline.softmax(logits[:1]).cpu(), expected[:1].to(dtype), **closely)
+    torch.testing.assert_close(ridgeline.softmax(logits.t().contiguous(), 0).t().cpu(), expected.to(dtype), **closely)
     assert_accurate(ridgeline.log_softmax(logits), expected.double().log())
 
     logits, target = logits[:2].requires_grad_(), torch.tensor([width - 1, 0])

@@ -69,7 +69,10 @@ def _row_thresholds(device, pack):
     return [
         *with_rows([1, 2, *around(edges), *(edge + pack for edge in edges)]),
         *[(GPU_MANY_ROWS, width) for width in (3 * pack, 67, 33 * pack)],
-        (GPU_MANY_ROWS // 4, 2 * GPU_WARP_PACKS[-1] * pack + pack),
+        # The wider a row, the fewer of them are resident.
+        (GPU_MANY_ROWS, (GPU_WARP_PACKS[-1] + 1) * pack),
+        (GPU_MANY_ROWS // 4, (GPU_BLOCK_PACKS[0] + 1) * pack),
+        (GPU_MANY_ROWS // 14, (GPU_BLOCK_PACKS[-1] + 1) * pack),
         *[(1, width) for width in (pack, 1025, 50257, edges[-1] + pack)],
         (67, 1025),
         (264, 520),

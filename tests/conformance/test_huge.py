@@ -1,5 +1,7 @@
 """More than 2^32 elements: a small batch is repeated, and every repeat must give that batch's results."""
 
+import gc
+
 import pytest
 import torch
 
@@ -33,6 +35,7 @@ def themselves(outputs):
 
 @each_operator(lambda operator: operator.batched)
 def test_over_four_billion_elements(operator, device):
+    gc.collect()  # the traceback of a failure holds that case's tensors
     dtype = torch.bfloat16 if torch.bfloat16 in operator.dtypes else operator.dtypes[0]
     small = on_device(draw_arguments(operator, usual_case(operator, PERIOD_ROWS, 256, dtype=dtype)), device)
     repeats = ELEMENTS // small[operator.batched[0]].numel() + 2
