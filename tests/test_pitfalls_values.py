@@ -97,22 +97,24 @@ def test_rank_zero_and_empty_rows(name, shape, device):
     check_call(name, lambda draw: {"input": draw.normal(*shape), **options}, device, torch.float32)
 
 
+OF_ONE_TENSOR = {
+    "rms_norm": lambda ops, x: ops.rms_norm(x, x.shape[1:], eps=0.01),
+    "add_rms_norm": lambda ops, x: ops.add_rms_norm(x, x, eps=0.01)[0],
+    "layer_norm": lambda ops, x: ops.layer_norm(x, x.shape[1:], eps=0.01),
+    "group_norm": lambda ops, x: ops.group_norm(x, 1, eps=0.01),
+    "cross_entropy": lambda ops, x: ops.cross_entropy(x, x.new_zeros(len(x), dtype=torch.long), reduction="none"),
+}
+
+
 @pytest.mark.parametrize("width", [1, 2])
-def test_norms_and_loss_of_the_shortest_rows(width, draw, device):
+@pytest.mark.parametrize("name", OF_ONE_TENSOR)
+def test_the_shortest_rows(name, width, draw, device):
     """Their gradients cancel to almost nothing, so the bound is absolute: rounding, times 1 / sqrt(eps)."""
-    calls = {
-        "rms_norm": lambda ops, x: ops.rms_norm(x, (width,), eps=0.01),
-        "add_rms_norm": lambda ops, x: ops.add_rms_norm(x, x, eps=0.01)[0],
-        "layer_norm": lambda ops, x: ops.layer_norm(x, (width,), eps=0.01),
-        "group_norm": lambda ops, x: ops.group_norm(x, 1, eps=0.01),
-        "cross_entropy": lambda ops, x: ops.cross_entropy(x, x.new_zeros(len(x), dtype=torch.long), reduction="none"),
-    }
-    for name, call in calls.items():
-        input = draw.data(70, width).to(device).requires_grad_()
-        ours, truth = call(ridgeline, input), call(reference, input.double()).float()
-        incoming = draw.normal(*ours.shape).to(device)
-        results = [(result, *torch.autograd.grad(result, input, incoming)) for result in (ours, truth)]
-        torch.testing.assert_close(*results, rtol=1e-5, atol=2e-5, msg=lambda text, name=name: f"{name}: {text}")
+    input = draw.data(70, width).to(device).requires_grad_()
+    ours, truth = OF_ONE_TENSOR[name](ridgeline, input), OF_ONE_TENSOR[name](reference, input.double()).float()
+    incoming = draw.normal(*ours.shape).to(device)
+    results = [(result, *torch.autograd.grad(result, input, incoming)) for result in (ours, truth)]
+    torch.testing.assert_close(*results, rtol=1e-5, atol=2e-5)
 
 
 @each_operator()

@@ -45,9 +45,10 @@ def usual_case(operator, rows=6, width=16, **changes):
 
 def rotation(choices, seed=0):
     """An endless series that uses every choice before repeating any, in an order that locks onto no other series."""
+    choices = list(choices)
     shuffler = random.Random(f"{seed} {choices}")
     while True:
-        yield from shuffler.sample(list(choices), len(choices))
+        yield from shuffler.sample(choices, len(choices))
 
 
 def tensors_in(arguments):
