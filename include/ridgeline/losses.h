@@ -16,8 +16,8 @@ RL_API rl_status rl_cross_entropy(const rl_context* context, const rl_tensor* in
                                   float label_smoothing, float softcap, const rl_tensor* loss,
                                   const rl_tensor* input_grad);
 
-/* `loss_grad` has the loss's shape. `prefilled` says that `input_grad` holds what rl_cross_entropy put there: rows
- * whose `loss_grad` is 1 are then left alone, which is decided on the device. */
+/* `loss_grad` has the loss's shape. `prefilled` says that `input_grad` holds what rl_cross_entropy put there: if
+ * the loss is reduced and `loss_grad` is 1, it is then left alone, which is decided on the device. */
 RL_API rl_status rl_cross_entropy_backward(const rl_context* context, const rl_tensor* loss_grad,
                                            const rl_tensor* input, const rl_tensor* target, const rl_tensor* weight,
                                            int64_t ignore_index, rl_reduction reduction, float label_smoothing,

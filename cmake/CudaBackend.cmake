@@ -1,0 +1,35 @@
+# The CUDA back end, for the named architectures or else for the GPUs that are present.
+set(architectures "${RIDGELINE_CUDA_ARCHITECTURES}")
+if(architectures STREQUAL "")
+  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader OUTPUT_VARIABLE found ERROR_QUIET)
+  string(REGEX MATCHALL "([89]|[1-9][0-9])\\.[0-9]" architectures "${found}")
+  list(TRANSFORM architectures REPLACE "\\." "")
+  list(TRANSFORM architectures REPLACE "^90$" "90a")
+  list(REMOVE_DUPLICATES architectures)
+endif()
+if(NOT architectures)
+  message(STATUS "Ridgeline: building for the CPU only")
+  return()
+endif()
+
+set(CMAKE_CUDA_ARCHITECTURES OFF)  # CMake before 3.25.2 knows neither 90a nor C++20 for nvcc
+enable_language(CUDA)
+
+file(GLOB_RECURSE gpu_sources CONFIGURE_DEPENDS src/gpu/*.cu)
+add_library(ridgeline_cuda MODULE ${gpu_sources})
+ridgeline_shared_library(ridgeline_cuda)
+set_target_properties(ridgeline_cuda PROPERTIES CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)
+unset(CMAKE_CUDA_STANDARD)
+set_property(TARGET ridgeline_cuda PROPERTY CUDA_STANDARD)
+
+list(JOIN architectures " sm_" names)
+target_compile_definitions(ridgeline_cuda PRIVATE "RL_BACKEND_NAME=\"cuda sm_${names}\"")
+# Without -fmad=false, kernels for different layouts fuse different products, and a row's bits depend on its address.
+target_compile_options(ridgeline_cuda PRIVATE -std=c++20 -fmad=false --expt-relaxed-constexpr -Xfatbin=-compress-all)
+foreach(architecture IN LISTS architectures)
+  if(architecture MATCHES "^(.*)-virtual$")
+    target_compile_options(ridgeline_cuda PRIVATE -gencode=arch=compute_${CMAKE_MATCH_1},code=compute_${CMAKE_MATCH_1})
+  else()
+    target_compile_options(ridgeline_cuda PRIVATE -gencode=arch=compute_${architecture},code=sm_${architecture})
+  endif()
+endforeach()

@@ -1,0 +1,171 @@
+#include "cpu/blocks.h"
+
+#include "cpu/copy_tile.h"
+#include "cpu/lanes.h"
+
+namespace rl::cpu {
+namespace {
+
+constexpr int64_t kBlockElements = 8192;      // staged operands stay in L1 or L2; bookkeeping is negligible
+constexpr int64_t kAcrossRows = 64;           // two cache lines of each column of a transposed operand
+constexpr int64_t kAcrossColumns = 256;       // of a piece, when rows may be cut
+constexpr int64_t kAcrossElements = 1 << 17;  // bounds a staged block of wide rows
+constexpr int64_t kRowsPerFloatSum = 64;      // column sums then move to doubles, which bounds their error
+constexpr int64_t kMostGroups = 64;           // of partial column sums; independent of the thread count
+
+bool needs_staging(const Operand& operand) {
+  return is_streamed(operand.role) && (operand.pattern == Pattern::kStrided || operand.pattern == Pattern::kBroadcast);
+}
+
+bool is_sum(const Operand& operand) { return operand.role == Role::kColumnSum && operand.present(); }
+
+class Schedule {
+ public:
+  Schedule(const Layout& layout, std::span<const Operand> operands, Kernel kernel)
+      : layout_(layout), operands_(operands), kernel_(kernel) {
+    const int64_t width = std::max<int64_t>(layout.width(), 1);
+    const int64_t depth = std::max<int64_t>(layout.sizes[1], 1);
+    const int64_t cut = layout.across ? std::max(kAcrossColumns, kBlockElements / depth / 16 * 16) : kBlockElements;
+    piece_ = kernel.whole_rows ? width : std::min(width, cut);
+    pieces_ = ceil_div(width, piece_);
+    height_ = std::max<int64_t>(kBlockElements / piece_, 1);
+    if (layout.across) height_ = std::max(height_, std::min(kAcrossRows, kAcrossElements / piece_ / 8 * 8));
+    if (std::ranges::any_of(operands, is_sum)) height_ = std::min(height_, kRowsPerFloatSum);
+    bands_ = ceil_div(layout.sizes[1], height_);
+    blocks_ = layout.rows == 0 ? 0 : layout.rows / layout.sizes[1] * bands_ * pieces_;
+  }
+
+  int64_t blocks() const { return blocks_; }
+  int64_t elements() const { return layout_.rows * layout_.width(); }
+
+  void log(const Device& device) const {
+    device.log(kernel_.whole_rows ? "rows" : "map", layout_.across ? " across" : "",
+               std::ranges::any_of(operands_, needs_staging) ? " staged" : " dense", ", ", blocks_, " blocks of ",
+               height_, " x ", piece_, ", ", device.threads_for(elements()), " threads");
+  }
+
+  // Runs blocks [begin, end). `totals` has a row of doubles for each column sum.
+  void run(int64_t begin, int64_t end, double* totals) const {
+    Block block{.operands = operands_.data(),
+                .data = {},
+                .row_steps = {},
+                .rows = 0,
+                .width = 0,
+                .scratch = Scratch::of_this_thread()};
+    int64_t summed_rows = 0;
+    for (int64_t index = begin; index < end; ++index) {
+      TileView views[kMaxOperands];
+      locate(index, block, views);
+      for (size_t i = 0; i < operands_.size(); ++i) bind(block, static_cast<int>(i), views[i], summed_rows == 0);
+      if (!kernel_.run(kernel_.program, block)) return;
+      write_back(block, views);
+      summed_rows += block.rows;
+      if (totals == nullptr || (summed_rows < kRowsPerFloatSum && index + 1 < end)) continue;
+      add_sums(block, totals);
+      summed_rows = 0;
+    }
+  }
+
+ private:
+  void locate(int64_t index, Block& block, TileView* views) const {
+    const int64_t column = index % pieces_ * piece_;
+    const int64_t band = index / pieces_;
+    const int64_t top = band % bands_ * height_;
+    block.rows = std::min(height_, layout_.sizes[1] - top);
+    block.width = std::min(piece_, layout_.width() - column);
+    for (size_t i = 0; i < operands_.size(); ++i) {
+      const Operand& operand = operands_[i];
+      views[i] = {operand.data + column * operand.strides[0], operand.strides[1], operand.strides[0]};
+    }
+    layout_.locate(band / bands_ * layout_.sizes[1] + top, [&](int dim, int64_t at) {
+      for (size_t i = 0; i < operands_.size(); ++i) views[i].data += at * operands_[i].strides[dim];
+    });
+  }
+
+  void bind(Block& block, int i, TileView view, bool fresh_sums) const {
+    const Operand& operand = operands_[i];
+    if (is_sum(operand)) {
+      view = {block.scratch.take(i, block.width * sizeof(float)), 0, sizeof(float)};
+      if (fresh_sums) std::memset(view.data, 0, block.width * sizeof(float));
+    } else if (needs_staging(operand)) {
+      const int size = size_of(operand.dtype);
+      const int64_t pitch = round_up(block.width * size, 64) | 64;  // an odd number of lines spreads over the cache
+      const int64_t rows = view.row_step == 0 ? 1 : block.rows;
+      const TileView staged{block.scratch.take(i, rows * pitch), rows == 1 ? 0 : pitch, size};
+      if (operand.role != Role::kOut) copy_tile(view, staged, rows, block.width, size);
+      view = staged;
+    }
+    block.data[i] = view.data;
+    block.row_steps[i] = view.row_step;
+  }
+
+  void write_back(const Block& block, const TileView* views) const {
+    for (size_t i = 0; i < operands_.size(); ++i) {
+      if (operands_[i].role != Role::kOut || !needs_staging(operands_[i])) continue;
+      const int size = size_of(operands_[i].dtype);
+      copy_tile({block.data[i], block.row_steps[i], size}, views[i], block.rows, block.width, size);
+    }
+  }
+
+  void add_sums(const Block& block, double* totals) const {
+    for (size_t i = 0; i < operands_.size(); ++i) {
+      if (!is_sum(operands_[i])) continue;
+      const auto* sums = reinterpret_cast<const float*>(block.data[i]);
+      for (int64_t column = 0; column < block.width; ++column) totals[column] += sums[column];
+      totals += block.width;
+    }
+  }
+
+  const Layout& layout_;
+  std::span<const Operand> operands_;
+  Kernel kernel_;
+  int64_t piece_, pieces_;  // columns of a block, and blocks along a row
+  int64_t height_, bands_;  // rows of a block, and blocks along dimension 1
+  int64_t blocks_;
+};
+
+// Adds columns [begin, end) of each group's totals, which lie `pitch` apart.
+void finish_sum(const Operand& sum, const double* totals, int64_t groups, int64_t pitch, int64_t begin, int64_t end) {
+  each_vector(begin, end, [&](int64_t at, auto count) {
+    double exact[kLanes] = {};
+    for (int64_t group = 0; group < groups; ++group)
+      for (int i = 0; i < count; ++i) exact[i] += totals[group * pitch + at + i];
+    float rounded[kLanes];
+    std::copy_n(exact, kLanes, rounded);
+    if (sum.pattern != Pattern::kStrided) return write_any(read(rounded, count), sum.data, sum.dtype, at, count);
+    for (int i = 0; i < count; ++i) write_any(rounded[i], sum.data + (at + i) * sum.strides[0], sum.dtype, 0, 1);
+  });
+}
+
+}  // namespace
+
+void run_blocks(Device& device, const Layout& layout, std::span<const Operand> operands, Kernel kernel) {
+  const Schedule schedule(layout, operands, kernel);
+  const int64_t blocks = schedule.blocks();
+  schedule.log(device);
+  const int64_t pitch = std::ranges::count_if(operands, is_sum) * layout.width();
+  if (pitch == 0) {
+    device.parallel_for(blocks, schedule.elements(),
+                        [&](int64_t begin, int64_t end) { schedule.run(begin, end, nullptr); });
+    return;
+  }
+
+  const int64_t groups = std::min({blocks, kMostGroups, std::max<int64_t>(layout.rows / kRowsPerFloatSum, 4)});
+  double* totals = device.allocate<double>(groups * pitch);
+  device.parallel_for(groups, schedule.elements(), [&](int64_t begin, int64_t end) {
+    for (int64_t group = begin; group < end; ++group) {
+      std::fill_n(totals + group * pitch, pitch, 0);
+      schedule.run(blocks * group / groups, blocks * (group + 1) / groups, totals + group * pitch);
+    }
+  });
+  device.parallel_for(layout.width(), groups * pitch, [&](int64_t begin, int64_t end) {
+    int64_t offset = 0;
+    for (const Operand& operand : operands) {
+      if (!is_sum(operand)) continue;
+      finish_sum(operand, totals + offset, groups, pitch, begin, end);
+      offset += layout.width();
+    }
+  });
+}
+
+}  // namespace rl::cpu

@@ -1,0 +1,31 @@
+// The CPU's schedule for map and rows: cuts a plan into blocks of dense rows, and shares them among threads.
+#pragma once
+
+#include <span>
+
+#include "core/layout.h"
+#include "cpu/device.h"
+
+namespace rl::cpu {
+
+constexpr int kMaxOperands = 10;  // and the first Scratch slot that is free for a Row
+
+// In and Out operands are dense here, staged if they were not. A ColumnSum is a row of floats.
+struct Block {
+  const Operand* operands;
+  std::byte* data[kMaxOperands];
+  int64_t row_steps[kMaxOperands];
+  int64_t rows;
+  int64_t width;
+  Scratch& scratch;
+};
+
+struct Kernel {
+  bool (*run)(const void* program, const Block& block);  // false if the program stopped
+  const void* program;
+  bool whole_rows;
+};
+
+void run_blocks(Device& device, const Layout& layout, std::span<const Operand> operands, Kernel kernel);
+
+}  // namespace rl::cpu

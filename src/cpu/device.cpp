@@ -1,0 +1,69 @@
+#include "cpu/device.h"
+
+#include <atomic>
+#include <exception>
+#include <utility>
+
+#include "core/integers.h"
+#include "ops/entry.h"
+
+RL_EXPORT const char rl_entry_backend_name[] = RL_BACKEND_NAME;
+
+namespace rl::cpu {
+namespace {
+
+constexpr size_t kLargeBuffer = size_t{2} << 20;
+
+struct Job {
+  int64_t count;
+  int64_t parts;
+  rl_task task;
+  void* state;
+  std::atomic<bool> failed = false;
+  std::exception_ptr error = nullptr;
+
+  // No exception may cross the caller's pool.
+  static void run_parts(int64_t first, int64_t last, void* self) {
+    Job& job = *static_cast<Job*>(self);
+    try {
+      job.task(job.count * first / job.parts, job.count * last / job.parts, job.state);
+    } catch (...) {
+      if (!job.failed.exchange(true)) job.error = std::current_exception();
+    }
+    Scratch::of_this_thread().release_large_buffers();
+  }
+};
+
+}  // namespace
+
+Scratch& Scratch::of_this_thread() {
+  thread_local Scratch scratch;
+  return scratch;
+}
+
+void Scratch::grow(int slot, size_t bytes) {
+  bytes = round_up(static_cast<int64_t>(bytes), 4096);
+  buffers_[slot] = {};
+  auto* data = static_cast<std::byte*>(std::aligned_alloc(64, bytes));
+  if (data == nullptr) throw std::bad_alloc();
+  buffers_[slot] = {std::unique_ptr<std::byte, Free>(data), bytes};
+  has_large_ |= bytes > kLargeBuffer;
+}
+
+void Scratch::release_large_buffers() {
+  if (!std::exchange(has_large_, false)) return;
+  for (Buffer& buffer : buffers_)
+    if (buffer.bytes > kLargeBuffer) buffer = {};
+}
+
+void Device::run(int64_t count, int64_t parts, rl_task task, void* state) const {
+  Job job{count, parts, task, state};
+  if (parts == 1) {
+    Job::run_parts(0, 1, &job);
+  } else if (parts > 1 && context().parallel_for(context().user, parts, Job::run_parts, &job) != 0) {
+    fail(RL_ERROR_DEVICE, "the thread pool failed");
+  }
+  if (job.error) std::rethrow_exception(job.error);
+}
+
+}  // namespace rl::cpu

@@ -1,0 +1,45 @@
+// The map and rows engines of the CPU.
+#pragma once
+
+#include <utility>
+
+#include "cpu/row.h"
+#include "ops/copy.h"
+#include "ops/entry.h"
+
+namespace rl::cpu {
+
+// Flattened, so that formulas inline and their broadcasts leave the loops.
+template <class Program, class... Uses, size_t... kIndex>
+[[gnu::flatten]] bool run_block(Program program, const Block& block, std::index_sequence<kIndex...> /*operands*/) {
+  constexpr int64_t kPrefetchedElements = 1024;   // at least this far ahead, to cover the memory's latency
+  constexpr int64_t kWidestPrefetched = 1 << 16;  // beyond this, the next row would push this one out of L2
+  const int64_t width = block.width;
+  const int64_t ahead = width > kWidestPrefetched ? 0 : kPrefetchedElements / (width + 1) + 1;
+  for (int64_t i = 0; i < block.rows; ++i) {
+    Row row(width, block.scratch, ahead);
+    program(row, Ref<Uses>{block.data[kIndex] + i * block.row_steps[kIndex], block.operands[kIndex]}...);
+    if (row.stopped()) return false;
+  }
+  return true;
+}
+
+template <class Program, class... Uses>
+void run_plan(Device& device, const Program& program, const Plan<Uses...>& plan, bool whole_rows) {
+  static_assert(sizeof...(Uses) <= kMaxOperands);
+  if (plan.idle()) return;
+  const auto run = [](const void* erased, const Block& block) {
+    return run_block<Program, Uses...>(*static_cast<const Program*>(erased), block, std::index_sequence_for<Uses...>{});
+  };
+  run_blocks(device, plan.layout, plan.operands, {run, &program, whole_rows});
+}
+
+void run_map(Device& device, const auto& program, const auto&... plans) {
+  (run_plan(device, program, plans, false), ...);
+}
+
+void run_rows(Device& device, const auto& program, const auto& plan) { run_plan(device, program, plan, true); }
+
+}  // namespace rl::cpu
+
+extern template void rl::copy(rl::cpu::Device&, const Tensor&, const Tensor&);

@@ -1,0 +1,203 @@
+// The CPU's Lanes (see math/lanes.h): one Highway vector, by static dispatch. Uses only what Highway 1.0.3 has.
+#pragma once
+
+#include <hwy/cache_control.h>
+#include <hwy/highway.h>
+
+#include <cstring>
+
+#include "core/dtype.h"
+#include "math/lanes.h"
+#include "math/program.h"
+
+namespace rl::cpu {
+
+namespace hn = hwy::HWY_NAMESPACE;
+constexpr hn::CappedTag<float, 16> kF32;
+constexpr hn::RebindToSigned<decltype(kF32)> kI32;
+constexpr hn::RebindToUnsigned<decltype(kF32)> kU32;
+constexpr hn::Rebind<uint16_t, decltype(kF32)> kU16;
+constexpr int kLanes = hn::MaxLanes(kF32);
+#ifdef RL_EXPECTED_LANES
+static_assert(kLanes == RL_EXPECTED_LANES, "Highway chose a narrower target than the compiler flags were meant for");
+#endif
+
+struct Lanes {
+  hn::Vec<decltype(kF32)> v;
+
+  Lanes() = default;
+  Lanes(decltype(v) vector) : v(vector) {}
+  Lanes(float scalar) : v(hn::Set(kF32, scalar)) {}
+
+  friend Lanes operator+(Lanes a, Lanes b) { return hn::Add(a.v, b.v); }
+  friend Lanes operator-(Lanes a, Lanes b) { return hn::Sub(a.v, b.v); }
+  friend Lanes operator*(Lanes a, Lanes b) { return hn::Mul(a.v, b.v); }
+  friend Lanes fma(Lanes a, Lanes b, Lanes c) { return hn::MulAdd(a.v, b.v, c.v); }
+  friend Lanes max(Lanes a, Lanes b) { return hn::Max(a.v, b.v); }
+  friend Lanes min(Lanes a, Lanes b) { return hn::Min(a.v, b.v); }
+  friend Lanes abs(Lanes x) { return hn::Abs(x.v); }
+  friend Lanes reciprocal(Lanes x) { return hn::Div(Lanes(1.f).v, x.v); }
+  friend Lanes swap_pairs(Lanes x) { return hn::Reverse2(kF32, x.v); }
+  friend Lanes negate_even(Lanes x) { return hn::OddEven(x.v, hn::Neg(x.v)); }
+  friend float first_lane(Lanes x) { return hn::GetLane(x.v); }
+  friend float sum_of_lanes(Lanes x) { return hn::GetLane(hn::SumOfLanes(kF32, x.v)); }
+  friend float max_of_lanes(Lanes x) { return hn::GetLane(hn::MaxOfLanes(kF32, x.v)); }
+
+  friend Lanes select_less(Lanes a, Lanes b, Lanes yes, Lanes no) {
+    return hn::IfThenElse(hn::Lt(a.v, b.v), yes.v, no.v);
+  }
+
+  friend Lanes exp(Lanes x) {
+    constexpr float kRound = 0x1.8p23f + 127;  // the sum's low bits are the biased exponent
+    const Lanes biased = fma(x, 1.44269504f, kRound);
+    const Lanes n = biased - kRound;
+    const Lanes rest = fma(n, 2.12194440e-4f, fma(n, -0.693359375f, x));
+    const Lanes series = polynomial(rest, 0.00829031544f, 0.0418979819f, 0.166676365f, 0.499991491f, 0.999999707f, 1.f);
+    const Lanes power = hn::BitCast(kF32, hn::ShiftLeft<23>(hn::BitCast(kI32, biased.v)));
+    // Zeroing the factors, not the product, avoids the slow path for subnormal results.
+    const auto tiny = hn::Lt(x.v, Lanes(-87.33f).v);
+    return hn::IfThenZeroElse(tiny, hn::Mul(series.v, hn::IfThenZeroElse(tiny, power.v)));
+  }
+};
+
+// As many 32-bit integers, for Philox.
+struct Words {
+  hn::Vec<decltype(kU32)> v;
+
+  Words(decltype(v) vector) : v(vector) {}
+  explicit Words(uint32_t scalar) : v(hn::Set(kU32, scalar)) {}
+
+  friend Words operator^(Words a, Words b) { return hn::Xor(a.v, b.v); }
+
+  friend Several<Words, 2> multiply_wide(Words a, uint32_t b) {
+    const auto even = hn::BitCast(kU32, hn::MulEven(a.v, Words(b).v));
+    const auto odd = hn::BitCast(kU32, hn::MulEven(hn::Reverse2(kU32, a.v), Words(b).v));
+    return several(Words(hn::OddEven(odd, hn::Reverse2(kU32, even))),
+                   Words(hn::OddEven(hn::Reverse2(kU32, odd), even)));
+  }
+};
+
+using Halves = hn::Vec<decltype(kU16)>;
+
+inline Lanes widen(Halves bits, bf16 /*type*/) {
+  return hn::BitCast(kF32, hn::ShiftLeft<16>(hn::PromoteTo(kU32, bits)));
+}
+
+// Rounds to nearest even, where Highway 1.0.3 truncates. The result is in the high halves.
+inline hn::Vec<decltype(kU32)> round_to_bf16(Lanes x) {
+  const auto bits = hn::BitCast(kU32, x.v);
+  const auto bias = hn::Add(hn::And(hn::ShiftRight<16>(bits), hn::Set(kU32, 1)), hn::Set(kU32, 0x7fff));
+  return hn::IfThenElse(hn::RebindMask(kU32, hn::IsNaN(x.v)), hn::Set(kU32, 0x7fc00000), hn::Add(bits, bias));
+}
+
+inline Halves narrow(Lanes x, bf16 /*type*/) { return hn::TruncateTo(kU16, hn::ShiftRight<16>(round_to_bf16(x))); }
+
+#if defined(__F16C__) || defined(__aarch64__)
+constexpr hn::Rebind<hwy::float16_t, decltype(kF32)> kF16;
+inline Lanes widen(Halves bits, f16 /*type*/) { return hn::PromoteTo(kF32, hn::BitCast(kF16, bits)); }
+inline Halves narrow(Lanes x, f16 /*type*/) { return hn::BitCast(kU16, hn::DemoteTo(kF16, x.v)); }
+#else
+// Highway's emulation loses infinities and NaN, and truncates.
+inline Lanes widen(Halves bits, f16 /*type*/) {
+  const auto wide = hn::PromoteTo(kI32, bits);
+  const auto size = hn::And(wide, hn::Set(kI32, 0x7fff));
+  const auto moved = hn::ShiftLeft<13>(size);
+  const auto finite = hn::BitCast(kI32, (Lanes(hn::BitCast(kF32, moved)) * 0x1p112f).v);
+  const auto result =
+      hn::IfThenElse(hn::Lt(size, hn::Set(kI32, 0x7c00)), finite, hn::Or(moved, hn::Set(kI32, 0x7f800000)));
+  return hn::BitCast(kF32, hn::Or(result, hn::ShiftLeft<16>(hn::Xor(wide, size))));
+}
+
+inline Halves narrow(Lanes x, f16 /*type*/) {
+  // Adding a power of two 2^13 times larger leaves the rounded digits at the bottom of the sum.
+  const Lanes size = min(abs(x), 65536.f);
+  const auto exponent = hn::And(hn::BitCast(kU32, max(size, 0x1p-14f).v), hn::Set(kU32, 0x7f800000));
+  const Lanes anchor = hn::BitCast(kF32, hn::Add(exponent, hn::Set(kU32, 13 << 23)));
+  const auto digits = hn::Sub(hn::BitCast(kU32, (size + anchor).v), hn::BitCast(kU32, anchor.v));
+  const auto finite = hn::Add(hn::Sub(hn::ShiftRight<13>(exponent), hn::Set(kU32, 113 << 10)), digits);
+  const auto result = hn::IfThenElse(hn::RebindMask(kU32, hn::IsNaN(x.v)), hn::Set(kU32, 0x7e00), finite);
+  const auto sign = hn::And(hn::ShiftRight<16>(hn::BitCast(kU32, x.v)), hn::Set(kU32, 0x8000));
+  return hn::TruncateTo(kU16, hn::Or(result, sign));
+}
+#endif
+
+inline Lanes rounded_to(Lanes x, float /*type*/) { return x; }
+inline Lanes rounded_to(Lanes x, f16 type) { return widen(narrow(x, type), type); }
+inline Lanes rounded_to(Lanes x, bf16 /*type*/) {
+  return hn::BitCast(kF32, hn::And(round_to_bf16(x), hn::Set(kU32, 0xffff0000)));
+}
+
+// A count of lanes is Whole, or an int from 1 to kLanes. Lanes past it read as zero, and touch no memory.
+struct Whole {
+  constexpr operator int() const { return kLanes; }
+};
+
+auto load_lanes(auto tag, const auto* from, Whole /*count*/) { return hn::LoadU(tag, from); }
+void store_lanes(auto vector, auto tag, auto* to, Whole /*count*/) { hn::StoreU(vector, tag, to); }
+
+template <class T>
+auto load_lanes(auto tag, const T* from, int count) {
+#if HWY_MEM_OPS_MIGHT_FAULT
+  if (count == kLanes) return hn::LoadU(tag, from);
+  T padded[kLanes] = {};
+  std::memcpy(padded, from, count * sizeof(T));
+  return hn::LoadU(tag, padded);
+#else
+  return hn::MaskedLoad(hn::FirstN(tag, count), tag, from);
+#endif
+}
+
+template <class T>
+void store_lanes(auto vector, auto tag, T* to, int count) {
+#if HWY_MEM_OPS_MIGHT_FAULT
+  T padded[kLanes];
+  hn::StoreU(vector, tag, padded);
+  std::memcpy(to, padded, count * sizeof(T));
+#else
+  hn::BlendedStore(vector, hn::FirstN(tag, count), tag, to);
+#endif
+}
+
+template <class T>
+Lanes read(const T* from, auto count) {
+  if constexpr (std::is_same_v<T, float>)
+    return load_lanes(kF32, from, count);
+  else
+    return widen(load_lanes(kU16, reinterpret_cast<const uint16_t*>(from), count), T{});
+}
+
+template <class T>
+void write(Lanes x, T* to, auto count) {
+  if constexpr (std::is_same_v<T, float>)
+    store_lanes(x.v, kF32, to, count);
+  else
+    store_lanes(narrow(x, T{}), kU16, reinterpret_cast<uint16_t*>(to), count);
+}
+
+// Element `at` onwards of an array of any float dtype.
+Lanes read_any(const void* array, rl_dtype dtype, int64_t at, auto count) {
+  if (dtype == RL_FLOAT32) return read(static_cast<const float*>(array) + at, count);
+  if (dtype == RL_BFLOAT16) return read(static_cast<const bf16*>(array) + at, count);
+  return read(static_cast<const f16*>(array) + at, count);
+}
+
+void write_any(Lanes x, void* array, rl_dtype dtype, int64_t at, auto count) {
+  with_float_type(dtype, [&]<class T>() { write(x, static_cast<T*>(array) + at, count); });
+}
+
+inline Lanes first_n(Lanes x, Whole /*count*/, Lanes /*rest*/) { return x; }
+inline Lanes first_n(Lanes x, int count, Lanes rest) { return hn::IfThenElse(hn::FirstN(kF32, count), x.v, rest.v); }
+
+// 1 in lane `lane` if there is one, else 0.
+inline Lanes unit_lane(int64_t lane) {
+  if (lane < 0 || lane >= kLanes) return 0.f;
+  return hn::IfThenElseZero(hn::Eq(hn::Iota(kF32, 0), Lanes(static_cast<float>(lane)).v), Lanes(1.f).v);
+}
+
+// Calls body(at, count) over [begin, end).
+void each_vector(int64_t begin, int64_t end, auto&& body) {
+  for (; begin + kLanes <= end; begin += kLanes) body(begin, Whole{});
+  if (begin < end) body(begin, static_cast<int>(end - begin));
+}
+
+}  // namespace rl::cpu

@@ -1,0 +1,5 @@
+#include "ops/dropout.h"
+
+#include "cpu/engines.h"
+
+RL_IMPLEMENT(rl::cpu::Device, dropout);

@@ -1,0 +1,8 @@
+#include "ops/softmax.h"
+
+#include "cpu/engines.h"
+
+RL_IMPLEMENT(rl::cpu::Device, softmax);
+RL_IMPLEMENT(rl::cpu::Device, softmax_backward);
+RL_IMPLEMENT(rl::cpu::Device, log_softmax);
+RL_IMPLEMENT(rl::cpu::Device, log_softmax_backward);

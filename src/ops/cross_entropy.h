@@ -1,0 +1,228 @@
+// Cross-entropy against class indices. With label smoothing s over C classes, a row's loss is
+//   (1 - s) w[t] (lse - z[t]) + s / C * sum of w[c] (lse - z[c]),   where z are the capped logits.
+#pragma once
+
+#include "core/checks.h"
+#include "math/lanes.h"
+#include "math/program.h"
+#include "ridgeline/losses.h"
+
+namespace rl {
+
+struct Label {
+  bool counts;
+  int64_t index;  // 0 unless it counts
+  float weight;   // 0 unless it counts
+};
+
+struct Labels {
+  int64_t ignore_index;
+  int64_t classes;
+
+  RL_FN Label read(auto& row, auto target, auto weight) const {
+    const int64_t index = row.index(target);
+    if (index == ignore_index || !row.admit(index, classes, "cross_entropy: target")) return {false, 0, 0};
+    return {true, index, row.at(weight, index, 1.f)};
+  }
+
+  // As a program, it writes what each row adds to a mean's divisor.
+  RL_FN void operator()(auto& row, auto target, auto weight, auto shares) const {
+    row.set(shares, read(row, target, weight).weight);
+  }
+};
+
+// result = the sum of `terms`, over that of `shares` if they are there.
+struct SumOrMean {
+  static constexpr bool kSinglePass = true;
+
+  RL_FN void operator()(auto& row, auto terms, auto shares, auto result) const {
+    const auto sums = row.sum([](auto a, auto b) { return several(a, b); }, row.load(terms), row.load(shares));
+    row.set(result, shares.operand.present() ? sums[0] / sums[1] : sums[0]);
+  }
+};
+
+struct RowLoss {
+  static constexpr bool kSinglePass = true;
+
+  Labels labels;
+  float smoothing;
+  float softcap;
+
+  RL_FN void operator()(auto& row, auto input, auto target, auto weight, auto losses, auto shares) const {
+    const auto found = evaluate(row, capped(row, input), input, target, weight, losses);
+    row.set(shares, found.label.weight);
+  }
+
+  template <class Exponentials>
+  struct Found {
+    Label label;
+    Exponentials e;
+    float class_weights;  // their sum, with smoothing
+  };
+
+  RL_FN auto cap(auto x) const { return softcap > 0 ? tanh(x * inverse(softcap)) * softcap : x; }
+
+  RL_FN auto capped(auto& row, auto input) const {
+    return row.derive([this](auto x) { return cap(x); }, row.load(input));
+  }
+
+  RL_FN auto evaluate(auto& row, const auto& z, auto input, auto target, auto weight, auto losses) const {
+    const Label label = labels.read(row, target, weight);
+    const float chosen = row.at(input, label.index, 0.f);
+    const auto e = row.exp_sum(z);
+    const float peak = e.peak;
+    const float log_total = logf(e.total);
+    float loss = (1 - smoothing) * label.weight * (peak - first_lane(cap(row.broadcast(chosen))) + log_total);
+    float class_weights = 0;
+    if (smoothing > 0) {
+      const auto terms = [=](auto z, auto w) { return several(w * (peak - z + log_total), w); };
+      const auto sums = row.sum(terms, z, row.load(weight, 1.f));
+      loss += smoothing * inverse(row.width()) * sums[0];
+      class_weights = sums[1];
+    }
+    row.set(losses, label.counts ? loss : 0);
+    return Found<std::remove_const_t<decltype(e)>>{label, e, class_weights};
+  }
+};
+
+struct RowLossAndGradient {
+  RowLoss loss;
+  const float* divisor;  // of a mean, else null
+  bool may_stop;         // the gradient for a loss_grad of 1 is already there
+
+  RL_FN void operator()(auto& row, auto input, auto target, auto weight, auto loss_grad, auto losses,
+                        auto input_grad) const {
+    if (may_stop && row.get(loss_grad, 1.f) == 1) return row.stop();
+    const auto z = loss.capped(row, input);
+    const float upstream = row.get(loss_grad, 1.f);
+    const float count = divisor != nullptr ? *divisor : 1;
+    const auto found = loss.evaluate(row, z, input, target, weight, losses);
+
+    const float scale = found.label.counts ? upstream / count : 0;
+    const float on_label = scale * (1 - loss.smoothing) * found.label.weight;
+    const float on_all = scale * loss.smoothing * inverse(row.width());
+    const float on_terms = (on_label + on_all * found.class_weights) * inverse(found.e.total);
+    const auto plain = [=](auto term, auto hot) { return fma(term, on_terms, hot * -on_label); };
+    const auto hot = row.one_hot(found.label.index);
+    if (loss.smoothing == 0 && loss.softcap <= 0) {
+      row.store(input_grad, plain, found.e.terms, hot);
+      return;
+    }
+    const float per_cap = loss.softcap > 0 ? inverse(loss.softcap) : 0;
+    const auto general = [=](auto term, auto hot, auto z, auto w) {
+      const auto of_capped = fma(w, -on_all, plain(term, hot));
+      return per_cap > 0 ? of_capped * fma(z * per_cap, z * -per_cap, 1.f) : of_capped;
+    };
+    row.store(input_grad, general, found.e.terms, hot, z, row.load(weight, 1.f));
+  }
+};
+
+// The checked arguments that the forward and the backward pass share.
+template <class Device>
+class CrossEntropy {
+ public:
+  CrossEntropy(Device& device, const Tensor& input, const Tensor& target, const Tensor& weight, int64_t ignore_index,
+               rl_reduction reduction, float smoothing, float softcap)
+      : device_(device), input_(input), target_(target), dim_(input.rank > 1 ? 1 : 0), reduction_(reduction) {
+    check_float(input);
+    require(input.rank > 0, "input has shape [], but needs a dimension of classes");
+    check_index_dtype(target);
+    check_shape(target, input.select(dim_, 0).sizes());
+    check_parameter(weight, {input.shape + dim_, 1});
+    require(reduction >= RL_REDUCE_NONE && reduction <= RL_REDUCE_SUM, "reduction ", reduction, " is unknown");
+    require(smoothing >= 0 && smoothing <= 1, "label_smoothing is ", smoothing, ", but must be between 0 and 1");
+    require(softcap >= 0 && std::isfinite(softcap), "softcap is ", softcap, ", but must be positive and finite");
+    require(input.size(dim_) > 0 || target.empty(), "input has shape ", input.sizes(), " and so no classes");
+    check_indices(target, input.size(dim_), ignore_index);
+    loss_ = {{ignore_index, input.size(dim_)}, smoothing, softcap};
+    weight_ = weight.placed_at(dim_, input.rank);
+  }
+
+  void check_loss(const Tensor& loss) const { check_parameter(loss, reduced() ? Shape() : target_.sizes()); }
+
+  void forward(const Tensor& loss, const Tensor& input_grad) {
+    const Tensor losses = reduced() ? per_target() : loss;
+    const Tensor shares = shares_of_mean();
+    if (input_grad) {
+      gradient(Tensor(), false, losses, shares, input_grad);
+    } else {
+      with_float_type(input_.dtype, [&]<class T>() {
+        run_rows(device_, loss_,
+                 along(dim_, In<T>{input_}, PerRow{by_row(target_)}, AnyIn{weight_}, PerRow{by_row(losses)},
+                       PerRow{by_row(shares)}));
+      });
+    }
+    if (reduced()) sum(losses, shares, loss);
+  }
+
+  void backward(const Tensor& loss_grad, bool prefilled, const Tensor& input_grad) {
+    gradient(reduced() ? loss_grad : by_row(loss_grad), prefilled && reduced(), Tensor(), shares_of_mean(), input_grad);
+  }
+
+ private:
+  bool reduced() const { return reduction_ != RL_REDUCE_NONE; }
+  Tensor by_row(const Tensor& tensor) const { return tensor.unsqueeze(dim_); }
+  Tensor per_target() { return device_.temporary(RL_FLOAT32, target_.sizes()); }
+  Tensor shares_of_mean() { return reduction_ == RL_REDUCE_MEAN ? per_target() : Tensor(); }
+
+  void sum(const Tensor& terms, const Tensor& shares, const Tensor& result) {
+    const size_t count = terms.numel();
+    const auto flat = [&](const Tensor& packed) {
+      return packed ? Tensor::packed(packed.data, packed.dtype, packed.device, {&count, 1}) : packed;
+    };
+    run_rows(device_, SumOrMean{}, along(0, In<float>{flat(terms)}, OptionalIn<float>{flat(shares)}, PerRow{result}));
+  }
+
+  // Fills `shares`, and returns where their sum will be.
+  const float* divisor(const Tensor& shares) {
+    if (!shares) return nullptr;
+    auto plan = along(dim_, PerRow{by_row(target_)}, AnyIn{weight_}, PerRow{by_row(shares)});
+    plan.layout.sizes[0] = 1;  // one visit to a row, however many classes the weight spans
+    run_map(device_, loss_.labels, plan);
+    const Tensor total = device_.temporary(RL_FLOAT32, Shape());
+    sum(shares, Tensor(), total);
+    return static_cast<const float*>(total.data);
+  }
+
+  void gradient(const Tensor& upstream, bool may_stop, const Tensor& losses, const Tensor& shares,
+                const Tensor& input_grad) {
+    const RowLossAndGradient program{loss_, divisor(shares), may_stop};
+    with_float_type(input_.dtype, [&]<class T>() {
+      run_rows(device_, program,
+               along(dim_, In<T>{input_}, PerRow{by_row(target_)}, AnyIn{weight_}, PerRow{upstream},
+                     PerRow{by_row(losses)}, Out<T>{input_grad}));
+    });
+  }
+
+  Device& device_;
+  const Tensor& input_;
+  const Tensor& target_;
+  Tensor weight_;
+  int dim_;
+  rl_reduction reduction_;
+  RowLoss loss_{};
+};
+
+void cross_entropy(auto& device, Tensor input, Tensor target, Tensor weight, int64_t ignore_index,
+                   rl_reduction reduction, float label_smoothing, float softcap, Tensor loss, Tensor input_grad) {
+  check_tensors({input.required("input"), target.required("target"), weight.optional("weight")},
+                {loss.required("loss"), input_grad.optional("input_grad")});
+  CrossEntropy call(device, input, target, weight, ignore_index, reduction, label_smoothing, softcap);
+  call.check_loss(loss);
+  check_like(input_grad, input);
+  call.forward(loss, input_grad);
+}
+
+void cross_entropy_backward(auto& device, Tensor loss_grad, Tensor input, Tensor target, Tensor weight,
+                            int64_t ignore_index, rl_reduction reduction, float label_smoothing, float softcap,
+                            bool prefilled, Tensor input_grad) {
+  check_tensors(
+      {input.required("input"), loss_grad.required("loss_grad"), target.required("target"), weight.optional("weight")},
+      {input_grad.required("input_grad")});
+  CrossEntropy call(device, input, target, weight, ignore_index, reduction, label_smoothing, softcap);
+  call.check_loss(loss_grad);
+  check_like(input_grad, input);
+  call.backward(loss_grad, prefilled, input_grad);
+}
+
+}  // namespace rl

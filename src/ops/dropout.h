@@ -1,0 +1,40 @@
+// Dropout, with the mask drawn again from the seed whenever it is needed.
+#pragma once
+
+#include <cmath>
+
+#include "core/checks.h"
+#include "math/program.h"
+
+namespace rl {
+
+struct Dropout {
+  const int64_t* seed;
+  DropoutRate rate;
+
+  RL_FN void operator()(auto& row, auto input, auto counter, auto output) const {
+    const auto x = row.load(input);
+    const auto masked = [](auto x, auto mask) { return x * mask; };
+    row.store(output, masked, x, row.dropout_mask(counter, *seed, rate));
+  }
+};
+
+inline DropoutRate dropout_rate(double p) {
+  require(p >= 0 && p <= 1, "p is ", p, ", but a probability is between 0 and 1");
+  return {static_cast<uint32_t>(std::ceil(p * 0x1p24)), p < 1 ? static_cast<float>(1 / (1 - p)) : 0};
+}
+
+void dropout(auto& device, Tensor input, Tensor seed, double p, Tensor output) {
+  check_tensors({input.required("input"), seed.required("seed")}, {output.required("output")});
+  check_float(input);
+  check_like(output, input);
+  check_dtype(seed, RL_INT64);
+  require(seed.numel() == 1, "seed has shape ", seed.sizes(), ", but must have one element");
+  const Dropout program{static_cast<const int64_t*>(seed.data), dropout_rate(p)};
+  const Tensor indices = Tensor::packed(nullptr, RL_UINT8, input.device, input.sizes());
+  with_float_type(input.dtype, [&]<class T>() {
+    run_map(device, program, elementwise(In<T>{input}, Counter{indices}, Out<T>{output}));
+  });
+}
+
+}  // namespace rl
