@@ -24,7 +24,7 @@ if(RIDGELINE_CPU_BACKENDS)
   set(instruction_sets ${RIDGELINE_CPU_BACKENDS})
 endif()
 
-file(GLOB_RECURSE cpu_sources CONFIGURE_DEPENDS src/cpu/*.cpp)
+ridgeline_backend_sources(cpu_sources cpu cpp)
 foreach(name IN LISTS instruction_sets)
   add_library(ridgeline_cpu_${name} MODULE ${cpu_sources})
   ridgeline_shared_library(ridgeline_cpu_${name})

@@ -15,7 +15,7 @@ endif()
 set(CMAKE_CUDA_ARCHITECTURES OFF)  # CMake before 3.25.2 knows neither 90a nor C++20 for nvcc
 enable_language(CUDA)
 
-file(GLOB_RECURSE gpu_sources CONFIGURE_DEPENDS src/gpu/*.cu)
+ridgeline_backend_sources(gpu_sources gpu cu)
 add_library(ridgeline_cuda MODULE ${gpu_sources})
 ridgeline_shared_library(ridgeline_cuda)
 set_target_properties(ridgeline_cuda PROPERTIES CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)

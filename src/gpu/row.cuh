@@ -1,0 +1,98 @@
+// The verbs of math/program.h in which the threads of a row meet.
+#pragma once
+
+#include "gpu/piece.cuh"
+#include "gpu/team.cuh"
+
+namespace rl::gpu {
+
+template <class Span, Keeping kKeeping, class Sums>
+class Row : public Piece<Span, kKeeping> {
+  using Base = Piece<Span, kKeeping>;
+  using Base::place_;
+  static constexpr int N = Span::N;
+
+ public:
+  RL_FN Row(const Place<Span>& place, Team<!Span::kAligned>& team, const Sums& sums)
+      : Base(place), team_(team), sums_(sums) {}
+
+  RL_FN float width() const { return static_cast<float>(place_.full_width); }
+  RL_FN void stop() { stopped_ = true; }
+  RL_FN bool stopped() const { return stopped_; }
+
+  RL_FN auto sum(auto f, auto... values) {
+    constexpr int kCount = kCountOf<decltype(Base::apply(f, values(place_.span)...)(0))>;
+    Several<float, kCount> totals{};
+    this->each_span([&](const Span& span) {
+      each_pack(span, Base::apply(f, values(span)...), [&](int k, const auto& result) {
+        const auto terms = as_several(result);
+        RL_UNROLL
+        for (int i = 0; i < kCount; ++i) totals[i] += fold(Add{}, terms[i], span.count(k));
+      });
+    });
+    return unwrap_one(team_.reduce(Add{}, totals));
+  }
+
+  // A thread sums below its own peak, so that one pass does and its work comes before the first wait.
+  RL_FN auto exp_sum(auto value) {
+    float own_peak = Larger::kIdentity;
+    float total = 0;
+    this->each_span([&](const Span& span) {
+      const auto packs = value(span);
+      const float before = own_peak;
+      each_pack(span, packs, [&](int k, Lanes<N> x) { own_peak = fmaxf(own_peak, fold(Larger{}, x, span.count(k))); });
+      if constexpr (Base::kStreamed) total *= scalar_exp(before - own_peak);
+      each_pack(span, packs, [&](int k, Lanes<N> x) { total += fold(Add{}, exp(x - own_peak), span.count(k)); });
+    });
+    const float peak = team_.reduce(Larger{}, several(own_peak))[0];
+    total = team_.reduce(Add{}, several(total * scalar_exp(own_peak - peak)))[0];
+    const auto terms = Base::derive([peak](Lanes<N> x) { return exp(x - peak); }, value);
+    return Exponentials<std::remove_const_t<decltype(terms)>>{peak, total, terms};
+  }
+
+  RL_FN static auto one_hot(int64_t column) {
+    return [=](const Span& span) {
+      return [=](int k) {
+        const uint64_t distance = column - span.column(k);
+        const int lane = distance < N ? static_cast<int>(distance) : N;
+        return Lanes<N>::of([&](int i) { return i == lane ? 1.f : 0.f; });
+      };
+    };
+  }
+
+  RL_FN void accumulate(Ref<ColumnSum> target, auto f, auto... values) {
+    const int sum = sums_used_++;
+    if (!target.operand.present()) return;
+    this->each_span([&](const Span& span) {
+      each_pack(span, Base::apply(f, values(span)...), [&](int k, Lanes<N> terms) { sums_.add(sum, span, k, terms); });
+    });
+  }
+
+ private:
+  RL_FN static float scalar_exp(float x) { return first_lane(exp(Lanes<1>(x))); }
+
+  // The branch also stops the compiler from holding unpacked copies for later passes.
+  RL_FN static void each_pack(const Span& span, const auto& packs, auto body) {
+    Span::each([&](int k) {
+      if (span.count(k) > 0) body(k, packs(k));
+    });
+  }
+
+  RL_FN static float fold(auto combine, Lanes<N> terms, int count) {
+    if (!Span::kAligned && count < N)
+      terms = Lanes<N>::of([&](int i) { return i < count ? terms[i] : combine.kIdentity; });
+    RL_UNROLL
+    for (int step = 1; step < N; step *= 2) {
+      RL_UNROLL
+      for (int i = 0; i < N; i += 2 * step) terms.v[i] = combine(terms[i], terms[i + step]);
+    }
+    return terms[0];
+  }
+
+  Team<!Span::kAligned>& team_;
+  const Sums& sums_;
+  int sums_used_ = 0;
+  bool stopped_ = false;
+};
+
+}  // namespace rl::gpu
