@@ -14,18 +14,19 @@ endif()
 
 set(CMAKE_CUDA_ARCHITECTURES OFF)  # CMake before 3.25.2 knows neither 90a nor C++20 for nvcc
 enable_language(CUDA)
+set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+set(CMAKE_CUDA_STANDARD 20)
 
 ridgeline_backend_sources(gpu_sources gpu cu)
 add_library(ridgeline_cuda MODULE ${gpu_sources})
 ridgeline_shared_library(ridgeline_cuda)
 set_target_properties(ridgeline_cuda PROPERTIES CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)
-unset(CMAKE_CUDA_STANDARD)
-set_property(TARGET ridgeline_cuda PROPERTY CUDA_STANDARD)
 
 list(JOIN architectures " sm_" names)
 target_compile_definitions(ridgeline_cuda PRIVATE "RL_BACKEND_NAME=\"cuda sm_${names}\"")
 # Without -fmad=false, kernels for different layouts fuse different products, and a row's bits depend on its address.
-target_compile_options(ridgeline_cuda PRIVATE -std=c++20 -fmad=false --expt-relaxed-constexpr -Xfatbin=-compress-all)
+target_compile_options(ridgeline_cuda PRIVATE -fmad=false --expt-relaxed-constexpr -Xfatbin=-compress-all)
 foreach(architecture IN LISTS architectures)
   if(architecture MATCHES "^(.*)-virtual$")
     target_compile_options(ridgeline_cuda PRIVATE -gencode=arch=compute_${CMAKE_MATCH_1},code=compute_${CMAKE_MATCH_1})
