@@ -33,7 +33,8 @@ template <class Lanes>
 RL_FN Lanes tanh(Lanes x) {
   const Lanes square = x * x;
   const Lanes series = polynomial(square, -0.00589511926f, 0.0207959411f, -0.0537838221f, 0.13331924f, -0.33333298f);
-  const Lanes size = fma(reciprocal(1.f + exp(abs(x) * -2.f)), 2.f, -1.f);
+  const Lanes decay = exp(abs(x) * -2.f);
+  const Lanes size = fma(reciprocal(1.f + decay), decay * -2.f, 1.f);
   return select_less(square, 0.36f, fma(series * square, x, x), select_less(x, 0.f, 0.f - size, size));
 }
 

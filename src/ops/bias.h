@@ -17,16 +17,19 @@ struct BiasAdd {
   }
 };
 
-// With a ColumnSum as its last operand, it also sums the bias's gradient.
+// A last operand receives the bias's gradient, summed before any rounding, over all rows or along each.
 struct BiasAddBackward {
   rl_activation activation;
 
-  RL_FN void operator()(auto& row, auto output_grad, auto input, auto bias, auto input_grad, auto... bias_grad) const {
+  RL_FN void operator()(auto& row, auto output_grad, auto input, auto bias, auto input_grad, auto... sums) const {
     const auto formula = [&](auto g, auto x, auto b) { return g * activate_with_slope(activation, x + b)[1]; };
-    [[maybe_unused]] const auto stored =
-        row.store(input_grad, formula, row.load(output_grad), row.load(input), row.load(bias, 0.f));
-    (row.accumulate(bias_grad, Same{}, stored), ...);
+    const auto gradient = row.derive(formula, row.load(output_grad), row.load(input), row.load(bias, 0.f));
+    (add_up(row, sums, gradient), ...);
+    row.store(input_grad, Same{}, gradient);
   }
+
+  RL_FN void add_up(auto& row, Ref<ColumnSum> sums, const auto& terms) const { row.accumulate(sums, Same{}, terms); }
+  RL_FN void add_up(auto& row, Ref<PerRow> sums, const auto& terms) const { row.set(sums, row.sum(Same{}, terms)); }
 };
 
 struct SumColumns {
@@ -58,17 +61,26 @@ inline std::optional<Tensor> as_planes(const Tensor& tensor, int dim) {
   return planes;
 }
 
+// One float for each of the rows of `planes`.
+Tensor plane_sums(auto& device, const Tensor& planes) {
+  return device.temporary(RL_FLOAT32, planes.narrow(-1, 0, 1).sizes());
+}
+
 // Sums `terms` over all dimensions but `dim`.
-void sum_to_vector(auto& device, const Tensor& terms, int dim, const Tensor& sums) {
-  Tensor columns = terms;
-  if (const auto planes = as_planes(terms, dim)) {
-    columns = device.temporary(RL_FLOAT32, planes->narrow(-1, 0, 1).sizes());
-    with_float_type(terms.dtype,
-                    [&]<class T>() { run_rows(device, SumRows{}, along(-1, In<T>{*planes}, PerRow{columns})); });
-  }
-  with_float_type(columns.dtype, [&]<class T>() {
-    run_rows(device, SumColumns{}, along(dim, In<T>{columns}, ColumnSum{sums.placed_at(dim, columns.rank)}));
+void sum_columns(auto& device, const Tensor& terms, int dim, const Tensor& sums) {
+  with_float_type(terms.dtype, [&]<class T>() {
+    run_rows(device, SumColumns{}, along(dim, In<T>{terms}, ColumnSum{sums.placed_at(dim, terms.rank)}));
   });
+}
+
+// The same, in two steps if the terms lie in planes.
+void sum_to_vector(auto& device, const Tensor& terms, int dim, const Tensor& sums) {
+  const auto planes = as_planes(terms, dim);
+  if (!planes) return sum_columns(device, terms, dim, sums);
+  const Tensor partial = plane_sums(device, *planes);
+  with_float_type(terms.dtype,
+                  [&]<class T>() { run_rows(device, SumRows{}, along(-1, In<T>{*planes}, PerRow{partial})); });
+  sum_columns(device, partial, dim, sums);
 }
 
 void bias_add(auto& device, Tensor input, Tensor bias, int32_t dim, rl_activation activation, Tensor output) {
@@ -93,20 +105,29 @@ void bias_add_backward(auto& device, Tensor output_grad, Tensor input, Tensor bi
   check_like(input, output_grad);
   check_like(input_grad, output_grad);
 
-  const bool fused = activated && bias_grad && !as_planes(input_grad, dim);
-  if (activated) {
-    const BiasAddBackward program{activation};
-    const Tensor placed = bias.placed_at(dim, input.rank);
-    with_float_type(input.dtype, [&]<class T>() {
-      if (!fused)
-        return run_map(device, program,
-                       elementwise(In<T>{output_grad}, In<T>{input}, AnyIn{placed}, Out<T>{input_grad}));
+  if (!activated) {
+    if (bias_grad) sum_to_vector(device, output_grad, dim, bias_grad);
+    return;
+  }
+  const BiasAddBackward program{activation};
+  const Tensor placed = bias.placed_at(dim, input.rank);
+  const auto g = as_planes(output_grad, dim);
+  const auto x = as_planes(input, dim);
+  const auto dx = as_planes(input_grad, dim);
+  with_float_type(input.dtype, [&]<class T>() {
+    if (!bias_grad) {
+      run_map(device, program, elementwise(In<T>{output_grad}, In<T>{input}, AnyIn{placed}, Out<T>{input_grad}));
+    } else if (g && x && dx) {
+      const Tensor partial = plane_sums(device, *x);
+      run_rows(device, program,
+               along(-1, In<T>{*g}, In<T>{*x}, AnyIn{bias.placed_at(dim, x->rank)}, Out<T>{*dx}, PerRow{partial}));
+      sum_columns(device, partial, dim, bias_grad);
+    } else {
       run_rows(device, program,
                along(dim, In<T>{output_grad}, In<T>{input}, AnyIn{placed}, Out<T>{input_grad},
                      ColumnSum{bias_grad.placed_at(dim, input.rank)}));
-    });
-  }
-  if (bias_grad && !fused) sum_to_vector(device, activated ? input_grad : output_grad, dim, bias_grad);
+    }
+  });
 }
 
 }  // namespace rl
