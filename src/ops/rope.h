@@ -28,8 +28,8 @@ struct Rope {
   }
 
   // Pairs across the two halves. For the backward pass, the halves of `sin` come swapped.
-  RL_FN void operator()(auto& row, auto low, auto high, auto low_cos, auto high_cos, auto low_sin, auto high_sin,
-                        auto positions, auto low_output, auto high_output) const {
+  RL_FN void operator()(auto& row, auto low, auto high, Ref<AnyIn> low_cos, Ref<AnyIn> high_cos, Ref<AnyIn> low_sin,
+                        Ref<AnyIn> high_sin, Ref<PerRow> positions, auto low_output, auto high_output) const {
     const auto a = row.load(low);
     const auto b = row.load(high);
     const int64_t at = entry(row, positions);
