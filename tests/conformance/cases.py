@@ -137,7 +137,7 @@ class Problem:
         self._pytorch = {}
 
     def _draw_incoming(self, outputs):
-        draw = Draw(self.case.dtype, None, self.case.seed + 2**32)
+        draw = Draw(self.case.dtype, None, self.case.seed ^ 2**31)  # the generator keeps only 32 bits of a seed
         for name, output in outputs.items():
             if output.requires_grad and name != f"output {self.case.unused_output}":
                 unit = self.case.unit_gradient and output.dim() == 0
