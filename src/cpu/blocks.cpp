@@ -1,7 +1,7 @@
 #include "cpu/blocks.h"
 
+#include "cpu/bundle.h"
 #include "cpu/copy_tile.h"
-#include "cpu/lanes.h"
 
 namespace rl::cpu {
 namespace {
@@ -13,8 +13,9 @@ constexpr int64_t kAcrossElements = 1 << 17;  // bounds a staged block of wide r
 constexpr int64_t kRowsPerFloatSum = 64;      // column sums then move to doubles, which bounds their error
 constexpr int64_t kMostGroups = 64;           // of partial column sums; independent of the thread count
 
-bool needs_staging(const Operand& operand) {
-  return is_streamed(operand.role) && (operand.pattern == Pattern::kStrided || operand.pattern == Pattern::kBroadcast);
+bool lie_abreast(const Layout& layout, std::span<const Operand> operands) {
+  const auto adjacent = [](const Operand& operand) { return operand.strides[1] == size_of(operand.dtype); };
+  return layout.sizes[1] >= kBundle / 4 && layout.width() <= kStretch && std::ranges::all_of(operands, adjacent);
 }
 
 bool is_sum(const Operand& operand) { return operand.role == Role::kColumnSum && operand.present(); }
@@ -22,7 +23,10 @@ bool is_sum(const Operand& operand) { return operand.role == Role::kColumnSum &&
 class Schedule {
  public:
   Schedule(const Layout& layout, std::span<const Operand> operands, Kernel kernel)
-      : layout_(layout), operands_(operands), kernel_(kernel) {
+      : layout_(layout),
+        operands_(operands),
+        kernel_(kernel),
+        abreast_(kernel.run_abreast != nullptr && lie_abreast(layout, operands)) {
     const int64_t width = std::max<int64_t>(layout.width(), 1);
     const int64_t depth = std::max<int64_t>(layout.sizes[1], 1);
     const int64_t cut = layout.across ? std::max(kAcrossColumns, kBlockElements / depth / 16 * 16) : kBlockElements;
@@ -30,6 +34,7 @@ class Schedule {
     pieces_ = ceil_div(width, piece_);
     height_ = std::max<int64_t>(kBlockElements / piece_, 1);
     if (layout.across) height_ = std::max(height_, std::min(kAcrossRows, kAcrossElements / piece_ / 8 * 8));
+    if (abreast_) height_ = round_up(height_, kBundle);
     if (std::ranges::any_of(operands, is_sum)) height_ = std::min(height_, kRowsPerFloatSum);
     bands_ = ceil_div(layout.sizes[1], height_);
     blocks_ = layout.rows == 0 ? 0 : layout.rows / layout.sizes[1] * bands_ * pieces_;
@@ -39,9 +44,13 @@ class Schedule {
   int64_t elements() const { return layout_.rows * layout_.width(); }
 
   void log(const Device& device) const {
-    device.log(kernel_.whole_rows ? "rows" : "map", layout_.across ? " across" : "",
-               std::ranges::any_of(operands_, needs_staging) ? " staged" : " dense", ", ", blocks_, " blocks of ",
-               height_, " x ", piece_, ", ", device.threads_for(elements()), " threads");
+    const bool staged = std::ranges::any_of(operands_, [&](const Operand& operand) { return needs_staging(operand); });
+    device.log(kernel_.whole_rows ? "rows" : "map",
+               abreast_         ? " abreast"
+               : layout_.across ? " across"
+                                : "",
+               staged ? " staged" : " dense", ", ", blocks_, " blocks of ", height_, " x ", piece_, ", ",
+               device.threads_for(elements()), " threads");
   }
 
   // Runs blocks [begin, end). `totals` has a row of doubles for each column sum.
@@ -57,7 +66,7 @@ class Schedule {
       TileView views[kMaxOperands];
       locate(index, block, views);
       for (size_t i = 0; i < operands_.size(); ++i) bind(block, static_cast<int>(i), views[i], summed_rows == 0);
-      if (!kernel_.run(kernel_.program, block)) return;
+      if (!(abreast_ ? kernel_.run_abreast : kernel_.run)(kernel_.program, block)) return;
       write_back(block, views);
       summed_rows += block.rows;
       if (totals == nullptr || (summed_rows < kRowsPerFloatSum && index + 1 < end)) continue;
@@ -67,6 +76,11 @@ class Schedule {
   }
 
  private:
+  bool needs_staging(const Operand& operand) const {
+    const bool dense = operand.pattern != Pattern::kStrided && operand.pattern != Pattern::kBroadcast;
+    return is_streamed(operand.role) && !dense && !abreast_;
+  }
+
   void locate(int64_t index, Block& block, TileView* views) const {
     const int64_t column = index % pieces_ * piece_;
     const int64_t band = index / pieces_;
@@ -119,6 +133,7 @@ class Schedule {
   const Layout& layout_;
   std::span<const Operand> operands_;
   Kernel kernel_;
+  bool abreast_;
   int64_t piece_, pieces_;  // columns of a block, and blocks along a row
   int64_t height_, bands_;  // rows of a block, and blocks along dimension 1
   int64_t blocks_;

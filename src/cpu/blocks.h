@@ -21,9 +21,12 @@ struct Block {
 };
 
 struct Kernel {
-  bool (*run)(const void* program, const Block& block);  // false if the program stopped
+  using Run = bool (*)(const void* program, const Block& block);  // false if the program stopped
+
   const void* program;
   bool whole_rows;
+  Run run = nullptr;
+  Run run_abreast = nullptr;  // for a block in which all rows are adjacent, and nothing is staged
 };
 
 void run_blocks(Device& device, const Layout& layout, std::span<const Operand> operands, Kernel kernel);

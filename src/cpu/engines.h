@@ -3,6 +3,7 @@
 
 #include <utility>
 
+#include "cpu/abreast.h"
 #include "cpu/row.h"
 #include "ops/copy.h"
 #include "ops/entry.h"
@@ -17,9 +18,18 @@ template <class Program, class... Uses, size_t... kIndex>
   const int64_t width = block.width;
   const int64_t ahead = width > kWidestPrefetched ? 0 : kPrefetchedElements / (width + 1) + 1;
   for (int64_t i = 0; i < block.rows; ++i) {
-    Row row(width, block.scratch, ahead);
+    Row<SinglePass<Program>> row(width, block.scratch, ahead);
     program(row, Ref<Uses>{block.data[kIndex] + i * block.row_steps[kIndex], block.operands[kIndex]}...);
     if (row.stopped()) return false;
+  }
+  return true;
+}
+
+template <class Program, class... Uses, size_t... kIndex>
+[[gnu::flatten]] bool run_abreast(Program program, const Block& block, std::index_sequence<kIndex...> /*operands*/) {
+  for (int64_t i = 0; i < block.rows; i += kBundle) {
+    RowsAbreast rows(block.width, static_cast<int>(std::min<int64_t>(block.rows - i, kBundle)), block.scratch);
+    program(rows, Ref<Uses>{block.data[kIndex] + i * block.row_steps[kIndex], block.operands[kIndex]}...);
   }
   return true;
 }
@@ -28,10 +38,17 @@ template <class Program, class... Uses>
 void run_plan(Device& device, const Program& program, const Plan<Uses...>& plan, bool whole_rows) {
   static_assert(sizeof...(Uses) <= kMaxOperands);
   if (plan.idle()) return;
-  const auto run = [](const void* erased, const Block& block) {
-    return run_block<Program, Uses...>(*static_cast<const Program*>(erased), block, std::index_sequence_for<Uses...>{});
+  using Indices = std::index_sequence_for<Uses...>;
+  Kernel kernel{.program = &program, .whole_rows = whole_rows};
+  kernel.run = [](const void* erased, const Block& block) {
+    return run_block<Program, Uses...>(*static_cast<const Program*>(erased), block, Indices{});
   };
-  run_blocks(device, plan.layout, plan.operands, {run, &program, whole_rows});
+  if constexpr (AnyStatistics<Program>) {
+    kernel.run_abreast = [](const void* erased, const Block& block) {
+      return run_abreast<Program, Uses...>(*static_cast<const Program*>(erased), block, Indices{});
+    };
+  }
+  run_blocks(device, plan.layout, plan.operands, kernel);
 }
 
 void run_map(Device& device, const auto& program, const auto&... plans) {

@@ -22,6 +22,29 @@ constexpr int kLanes = hn::MaxLanes(kF32);
 static_assert(kLanes == RL_EXPECTED_LANES, "Highway chose a narrower target than the compiler flags were meant for");
 #endif
 
+// Written for any Lanes, so that the vectors of a bundle take each step together.
+template <class Lanes>
+Lanes exponential(const Lanes& unbounded) {
+  constexpr float kRound = 0x1.8p23f + 127;    // the sum's low bits are the biased exponent
+  const Lanes x = at_least(unbounded, -88.f);  // where that exponent, and so the result, is zero
+  const Lanes biased = fma(x, 1.44269504f, kRound);
+  const Lanes n = biased - kRound;
+  const Lanes rest = HWY_NATIVE_FMA ? fma(n, -0.693147181f, x) : fma(n, 2.12194440e-4f, fma(n, -0.693359375f, x));
+  const Lanes series = polynomial(rest, 0.00829031544f, 0.0418979819f, 0.166676365f, 0.499991491f, 0.999999707f, 1.f);
+  return series * as_exponent(biased);
+}
+
+// Adds the upper half to the lower until one lane is left: an order that RowsAbreast can follow.
+template <class Tag>
+float sum_by_halves(Tag /*tag*/, hn::Vec<Tag> x) {
+  if constexpr (hn::MaxLanes(Tag{}) == 1) {
+    return hn::GetLane(x);
+  } else {
+    const hn::Half<Tag> half;
+    return sum_by_halves(half, hn::Add(hn::LowerHalf(half, x), hn::UpperHalf(half, x)));
+  }
+}
+
 struct Lanes {
   hn::Vec<decltype(kF32)> v;
 
@@ -40,24 +63,20 @@ struct Lanes {
   friend Lanes swap_pairs(Lanes x) { return hn::Reverse2(kF32, x.v); }
   friend Lanes negate_even(Lanes x) { return hn::OddEven(x.v, hn::Neg(x.v)); }
   friend float first_lane(Lanes x) { return hn::GetLane(x.v); }
-  friend float sum_of_lanes(Lanes x) { return hn::GetLane(hn::SumOfLanes(kF32, x.v)); }
+  friend float sum_of_lanes(Lanes x) { return sum_by_halves(kF32, x.v); }
   friend float max_of_lanes(Lanes x) { return hn::GetLane(hn::MaxOfLanes(kF32, x.v)); }
 
   friend Lanes select_less(Lanes a, Lanes b, Lanes yes, Lanes no) {
     return hn::IfThenElse(hn::Lt(a.v, b.v), yes.v, no.v);
   }
 
-  friend Lanes exp(Lanes x) {
-    constexpr float kRound = 0x1.8p23f + 127;  // the sum's low bits are the biased exponent
-    const Lanes biased = fma(x, 1.44269504f, kRound);
-    const Lanes n = biased - kRound;
-    const Lanes rest = fma(n, 2.12194440e-4f, fma(n, -0.693359375f, x));
-    const Lanes series = polynomial(rest, 0.00829031544f, 0.0418979819f, 0.166676365f, 0.499991491f, 0.999999707f, 1.f);
-    const Lanes power = hn::BitCast(kF32, hn::ShiftLeft<23>(hn::BitCast(kI32, biased.v)));
-    // Zeroing the factors, not the product, avoids the slow path for subnormal results.
-    const auto tiny = hn::Lt(x.v, Lanes(-87.33f).v);
-    return hn::IfThenZeroElse(tiny, hn::Mul(series.v, hn::IfThenZeroElse(tiny, power.v)));
-  }
+  // Keeps a NaN, as x86's maximum does when that is its second operand.
+  friend Lanes at_least(Lanes x, float least) { return HWY_ARCH_X86 ? max(least, x) : select_less(x, least, least, x); }
+
+  // The power of two whose exponent field is the low bits of x.
+  friend Lanes as_exponent(Lanes x) { return hn::BitCast(kF32, hn::ShiftLeft<23>(hn::BitCast(kI32, x.v))); }
+
+  friend Lanes exp(Lanes x) { return exponential(x); }
 };
 
 // As many 32-bit integers, for Philox.
@@ -86,8 +105,10 @@ inline Lanes widen(Halves bits, bf16 /*type*/) {
 // Rounds to nearest even, where Highway 1.0.3 truncates. The result is in the high halves.
 inline hn::Vec<decltype(kU32)> round_to_bf16(Lanes x) {
   const auto bits = hn::BitCast(kU32, x.v);
-  const auto bias = hn::Add(hn::And(hn::ShiftRight<16>(bits), hn::Set(kU32, 1)), hn::Set(kU32, 0x7fff));
-  return hn::IfThenElse(hn::RebindMask(kU32, hn::IsNaN(x.v)), hn::Set(kU32, 0x7fc00000), hn::Add(bits, bias));
+  const auto odd = hn::TestBit(bits, hn::Set(kU32, 0x10000));
+  const auto bias = kLanes == 16 ? hn::IfThenElse(odd, hn::Set(kU32, 0x8000), hn::Set(kU32, 0x7fff))
+                                 : hn::Sub(hn::Set(kU32, 0x7fff), hn::VecFromMask(kU32, odd));
+  return hn::IfThenElse(hn::RebindMask(kU32, hn::Eq(x.v, x.v)), hn::Add(bits, bias), hn::Set(kU32, 0x7fc00000));
 }
 
 inline Halves narrow(Lanes x, bf16 /*type*/) { return hn::TruncateTo(kU16, hn::ShiftRight<16>(round_to_bf16(x))); }
@@ -150,6 +171,7 @@ auto load_lanes(auto tag, const T* from, int count) {
 template <class T>
 void store_lanes(auto vector, auto tag, T* to, int count) {
 #if HWY_MEM_OPS_MIGHT_FAULT
+  if (count == kLanes) return hn::StoreU(vector, tag, to);
   T padded[kLanes];
   hn::StoreU(vector, tag, padded);
   std::memcpy(to, padded, count * sizeof(T));
@@ -174,8 +196,21 @@ void write(Lanes x, T* to, auto count) {
     store_lanes(narrow(x, T{}), kU16, reinterpret_cast<uint16_t*>(to), count);
 }
 
+// Two whole vectors, one after the other.
+template <class T>
+void write_two(Lanes first, Lanes second, T* to) {
+  if constexpr (std::is_same_v<T, bf16>) {
+    constexpr hn::Repartition<uint16_t, decltype(kF32)> kBoth;
+    const auto halves = [&](Lanes x) { return hn::BitCast(kBoth, round_to_bf16(x)); };
+    hn::StoreU(hn::ConcatOdd(kBoth, halves(second), halves(first)), kBoth, reinterpret_cast<uint16_t*>(to));
+  } else {
+    write(first, to, Whole{});
+    write(second, to + kLanes, Whole{});
+  }
+}
+
 // Element `at` onwards of an array of any float dtype.
-Lanes read_any(const void* array, rl_dtype dtype, int64_t at, auto count) {
+auto read_any(const void* array, rl_dtype dtype, int64_t at, auto count) {
   if (dtype == RL_FLOAT32) return read(static_cast<const float*>(array) + at, count);
   if (dtype == RL_BFLOAT16) return read(static_cast<const bf16*>(array) + at, count);
   return read(static_cast<const f16*>(array) + at, count);

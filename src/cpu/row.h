@@ -4,18 +4,19 @@
 #include <limits>
 
 #include "cpu/blocks.h"
+#include "cpu/bundle.h"
 #include "cpu/copy_tile.h"
-#include "cpu/lanes.h"
 #include "cpu/random.h"
 
 namespace rl::cpu {
 
-// A value is a function from (first column, count of lanes) to Lanes.
+// A value is a function from (first column, count of lanes) to Lanes or a Bundle.
 template <class T>
 auto dense(const T* row) {
   return [row](int64_t at, auto count) { return read(row + at, count); };
 }
 
+template <bool kSinglePass>
 class Row {
  public:
   // Loading a row starts to prefetch the one `ahead` rows on, during the passes that would leave memory idle.
@@ -35,7 +36,9 @@ class Row {
   template <class T>
   auto load(Ref<OptionalIn<T>> input) const {
     const auto* row = input.operand.present() ? reinterpret_cast<const T*>(input.data) : nullptr;
-    return [row](int64_t at, auto count) { return row != nullptr ? read(row + at, count) : Lanes(0.f); };
+    return [row](int64_t at, auto count) {
+      return row != nullptr ? read(row + at, count) : LanesFor<decltype(count)>(0.f);
+    };
   }
 
   auto load(Ref<AnyIn> input, float fill) {
@@ -51,7 +54,7 @@ class Row {
       copy_tile({input.data, 0, operand.strides[0]}, {row, 0, size}, 1, width_, size);
     }
     return [row, fill, dtype = operand.dtype](int64_t at, auto count) {
-      return row != nullptr ? read_any(row, dtype, at, count) : Lanes(fill);
+      return row != nullptr ? read_any(row, dtype, at, count) : LanesFor<decltype(count)>(fill);
     };
   }
 
@@ -65,7 +68,14 @@ class Row {
   }
 
   static auto one_hot(int64_t column) {
-    return [column](int64_t at, auto /*count*/) { return unit_lane(column - at); };
+    return [column](int64_t at, auto count) -> LanesFor<decltype(count)> {
+      if constexpr (std::is_same_v<decltype(count), Bundled>) {
+        if (column < at || column >= at + kBundle) return 0.f;
+        return Bundle::of([&](int i) { return unit_lane(column - at - i * kLanes); });
+      } else {
+        return unit_lane(column - at);
+      }
+    };
   }
 
   template <class T>
@@ -92,32 +102,43 @@ class Row {
 
   // Floats add up within a stretch and doubles between stretches, so the error does not grow with the width.
   auto sum(auto f, auto... values) const {
-    constexpr int kCount = kCountOf<decltype(f(values(0, Whole{})...))>;
-    constexpr int64_t kStretch = int64_t{128} * kLanes;
-    double totals[kCount] = {};
-    for (int64_t begin = 0; begin < width_; begin += kStretch) {
-      const auto stretch =
-          fold<kCount>(begin, std::min(begin + kStretch, width_), 0.f, std::plus{}, derive(f, values...));
-      for (int i = 0; i < kCount; ++i) totals[i] += sum_of_lanes(stretch[i]);
-    }
+    constexpr int kCount = kCountOf<decltype(f(values(0, kLanes)...))>;
+    const auto terms = [&](int64_t at, auto count) {
+      if constexpr (kSinglePass) prefetch(at, count);
+      return f(values(at, count)...);
+    };
     Several<float, kCount> sums;
+    double totals[kCount] = {};
+    int64_t begin = 0;
+    do {
+      const auto stretch = fold<kCount>(begin, std::min(begin + kStretch, width_), 0.f, std::plus{}, terms);
+      for (int i = 0; i < kCount; ++i) sums[i] = sum_of_lanes(stretch[i]);
+      if (width_ <= kStretch) return unwrap_one(sums);
+      for (int i = 0; i < kCount; ++i) totals[i] += sums[i];
+      begin += kStretch;
+    } while (begin < width_);
     std::copy_n(totals, kCount, sums.items);
     return unwrap_one(sums);
   }
 
-  // Keeps the terms, because computing them again costs more than the cache traffic.
+  // Keeps the terms for a second pass, because computing them again costs more than the cache traffic.
   auto exp_sum(auto value) {
-    const auto larger = [](Lanes a, Lanes b) { return max(a, b); };
+    const auto larger = [](const auto& a, const auto& b) { return max(a, b); };
     const float peak = max_of_lanes(fold<1>(0, width_, std::numeric_limits<float>::lowest(), larger, value)[0]);
-    float* terms = scratch_.take<float>(next_slot_++, width_ + kLanes);
-    const float total = sum(Same{}, [&](int64_t at, auto count) {
-      prefetch(at);
-      const Lanes term = exp(value(at, count) - peak);
-      write(term, terms + at, Whole{});
-      return term;
-    });
-    const auto kept = [terms](int64_t at, auto /*count*/) { return read(terms + at, Whole{}); };
-    return Exponentials<decltype(kept)>{peak, total, kept};
+    const auto terms = derive([peak](const auto& x) { return exp(x - peak); }, value);
+    if constexpr (kSinglePass) {
+      return Exponentials<decltype(terms)>{peak, sum(Same{}, terms), terms};
+    } else {
+      float* kept = scratch_.take<float>(next_slot_++, width_ + kLanes);
+      const float total = sum(Same{}, [&](int64_t at, auto count) {
+        prefetch(at, count);
+        const auto term = terms(at, count);
+        write(term, kept + at, unmasked(count));
+        return term;
+      });
+      const auto again = [kept](int64_t at, auto count) { return read(kept + at, unmasked(count)); };
+      return Exponentials<decltype(again)>{peak, total, again};
+    }
   }
 
   static Lanes broadcast(float x) { return x; }
@@ -143,36 +164,47 @@ class Row {
  private:
   static constexpr int kMostPrefetched = 3;
 
-  void prefetch(int64_t at) const {
-    for (int i = 0; i < loads_; ++i) hwy::Prefetch(upcoming_[i].row + at * upcoming_[i].element_size);
+  static Bundled unmasked(Bundled count) { return count; }
+  static Whole unmasked(int /*count*/) { return {}; }
+
+  void prefetch(int64_t at, auto count) const {
+    const int elements = std::is_same_v<decltype(count), Bundled> ? kBundle : 1;
+    for (int i = 0; i < loads_; ++i) {
+      const auto [row, size] = upcoming_[i];
+      for (int64_t line = 0; line < elements * size; line += 64) hwy::Prefetch(row + at * size + line);
+    }
   }
 
   void each(auto body) const {
-    each_vector(0, width_, [&](int64_t at, auto count) {
-      prefetch(at);
+    each_bundle(0, width_, [&](int64_t at, auto count) {
+      prefetch(at, count);
       body(at, count);
     });
   }
 
-  // Independent chains hide the latency of `combine`.
   template <int kCount>
   static Several<Lanes, kCount> fold(int64_t at, int64_t end, float identity, auto combine, auto value) {
-    constexpr int kChains = kCount == 1 ? 4 : 2;
-    Several<Lanes, kCount> chains[kChains];
-    const auto add = [&](auto& chain, const auto& terms, auto count) {
-      for (int i = 0; i < kCount; ++i) chain[i] = combine(chain[i], first_n(terms[i], count, identity));
-    };
-    for (auto& chain : chains) std::fill_n(chain.items, kCount, identity);
-    for (; at + int64_t{kChains} * kLanes <= end; at += int64_t{kChains} * kLanes) {
+    Several<Lanes, kCount> totals;
+    std::fill_n(totals.items, kCount, identity);
+    if (at + kBundle <= end) {
+      Several<Bundle, kCount> chains;
+      for (int i = 0; i < kCount; ++i) chains[i] = identity;
+      for (; at + kBundle <= end; at += kBundle) {
+        const auto terms = as_several(value(at, Bundled{}));
 #pragma GCC unroll 4
-      for (int c = 0; c < kChains; ++c) add(chains[c], as_several(value(at + int64_t{c} * kLanes, Whole{})), Whole{});
+        for (int i = 0; i < kCount; ++i) chains[i] = combine(chains[i], terms[i]);
+      }
+      for (int i = 0; i < kCount; ++i) {
+        totals[i] = chains[i][0];
+        for (int part = 1; part < kParts; ++part) totals[i] = combine(totals[i], chains[i][part]);
+      }
     }
     for (; at < end; at += kLanes) {
       const int count = static_cast<int>(std::min<int64_t>(end - at, kLanes));
-      add(chains[0], as_several(value(at, count)), count);
+      const auto terms = as_several(value(at, count));
+      for (int i = 0; i < kCount; ++i) totals[i] = combine(totals[i], first_n(terms[i], count, identity));
     }
-    for (int c = 1; c < kChains; ++c) add(chains[0], chains[c], Whole{});
-    return chains[0];
+    return totals;
   }
 
   struct Upcoming {

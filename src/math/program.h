@@ -125,6 +125,11 @@ concept MayStop = requires(Program program) {
 template <class Program>
 concept SinglePass = Program::kSinglePass;
 
+// With a member kAnyStatistics, a program says that it only loads, stores, sums and takes exp_sum, and treats their
+// results as it would Lanes. A back end may then give each lane a row of its own.
+template <class Program>
+concept AnyStatistics = Program::kAnyStatistics;
+
 template <class U>
 constexpr int kElementSize = sizeof(std::conditional_t<is_streamed(U::kRole), typename U::Element, f16>);
 

@@ -8,26 +8,30 @@
 namespace rl {
 
 struct Softmax {
+  static constexpr bool kAnyStatistics = true;
+
   bool logarithm;
 
   RL_FN void operator()(auto& row, auto input, auto output) const {
     const auto x = row.load(input);
     const auto e = row.exp_sum(x);
-    const float peak = e.peak;
-    const float factor = logarithm ? logf(e.total) : inverse(e.total);
+    const auto peak = e.peak;
+    const auto factor = logarithm ? logf(e.total) : inverse(e.total);
     const auto formula = [&](auto x, auto term) { return logarithm ? x - peak - factor : term * factor; };
     row.store(output, formula, x, e.terms);
   }
 };
 
 struct SoftmaxBackward {
+  static constexpr bool kAnyStatistics = true;
+
   bool logarithm;
 
   RL_FN void operator()(auto& row, auto output_grad, auto output, auto input_grad) const {
     const auto g = row.load(output_grad);
     const auto y = row.load(output);
-    const float total = row.sum([&](auto g, auto y) { return logarithm ? g : g * y; }, g, y);
-    const auto formula = [&](auto g, auto y) { return logarithm ? fma(exp(y), -total, g) : (g - total) * y; };
+    const auto total = row.sum([&](auto g, auto y) { return logarithm ? g : g * y; }, g, y);
+    const auto formula = [&](auto g, auto y) { return logarithm ? fma(exp(y), 0.f - total, g) : (g - total) * y; };
     row.store(input_grad, formula, g, y);
   }
 };

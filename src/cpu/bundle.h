@@ -1,0 +1,82 @@
+// Several vectors that go through a formula in step. One vector's chain of dependent operations leaves most of a core
+// idle; a bundle fills it, and pays for a formula's branches once.
+#pragma once
+
+#include <utility>
+
+#include "cpu/lanes.h"
+
+namespace rl::cpu {
+
+constexpr int kParts = kLanes == 16 ? 4 : 2;  // as many as the registers hold
+constexpr int kBundle = kParts * kLanes;
+constexpr int64_t kStretch = int64_t{32} * kBundle;  // columns that a sum adds up in floats
+
+// Has what math/lanes.h asks of Lanes.
+struct Bundle {
+  Lanes parts[kParts];
+
+  Bundle() = default;
+  Bundle(float scalar) {
+    for (Lanes& part : parts) part = scalar;
+  }
+
+  // The bundle of make(0), make(1), ...
+  static Bundle of(auto make) {
+    Bundle made;
+#pragma GCC unroll 4
+    for (int i = 0; i < kParts; ++i) made.parts[i] = make(i);
+    return made;
+  }
+
+  Lanes operator[](int i) const { return parts[i]; }
+
+#define RL_BY_PART(expression)                    \
+  {                                               \
+    return of([&](int i) { return expression; }); \
+  }
+  friend Bundle operator+(const Bundle& a, const Bundle& b) RL_BY_PART(a[i] + b[i]);
+  friend Bundle operator-(const Bundle& a, const Bundle& b) RL_BY_PART(a[i] - b[i]);
+  friend Bundle operator*(const Bundle& a, const Bundle& b) RL_BY_PART(a[i] * b[i]);
+  friend Bundle fma(const Bundle& a, const Bundle& b, const Bundle& c) RL_BY_PART(fma(a[i], b[i], c[i]));
+  friend Bundle max(const Bundle& a, const Bundle& b) RL_BY_PART(max(a[i], b[i]));
+  friend Bundle min(const Bundle& a, const Bundle& b) RL_BY_PART(min(a[i], b[i]));
+  friend Bundle abs(const Bundle& x) RL_BY_PART(abs(x[i]));
+  friend Bundle reciprocal(const Bundle& x) RL_BY_PART(reciprocal(x[i]));
+  friend Bundle swap_pairs(const Bundle& x) RL_BY_PART(swap_pairs(x[i]));
+  friend Bundle negate_even(const Bundle& x) RL_BY_PART(negate_even(x[i]));
+  friend Bundle at_least(const Bundle& x, float least) RL_BY_PART(at_least(x[i], least));
+  friend Bundle as_exponent(const Bundle& x) RL_BY_PART(as_exponent(x[i]));
+  template <class T>
+  friend Bundle rounded_to(const Bundle& x, T type) RL_BY_PART(rounded_to(x[i], type));
+  friend Bundle select_less(const Bundle& a, const Bundle& b, const Bundle& yes, const Bundle& no)
+      RL_BY_PART(select_less(a[i], b[i], yes[i], no[i]));
+#undef RL_BY_PART
+
+  friend Bundle exp(const Bundle& x) { return exponential(x); }
+};
+
+// The count of lanes that makes a Bundle of what would be Lanes.
+struct Bundled {};
+
+template <class Count>
+using LanesFor = std::conditional_t<std::is_same_v<Count, Bundled>, Bundle, Lanes>;
+
+template <class T>
+Bundle read(const T* from, Bundled /*count*/) {
+  return Bundle::of([&](int i) { return read(from + i * kLanes, Whole{}); });
+}
+
+template <class T>
+void write(const Bundle& x, T* to, Bundled /*count*/) {
+#pragma GCC unroll 4
+  for (int i = 0; i < kParts; i += 2) write_two(x[i], x[i + 1], to + i * kLanes);
+}
+
+// Calls body(at, count) over [begin, end).
+void each_bundle(int64_t begin, int64_t end, auto&& body) {
+  for (; begin + kBundle <= end; begin += kBundle) body(begin, Bundled{});
+  for (; begin < end; begin += kLanes) body(begin, static_cast<int>(std::min<int64_t>(end - begin, kLanes)));
+}
+
+}  // namespace rl::cpu
