@@ -19,6 +19,7 @@ class Divisor {
   explicit Divisor(int64_t divisor) : shift_(std::countr_zero(static_cast<uint64_t>(ceil_pow2(divisor)))) {
     const auto excess = static_cast<unsigned __int128>(ceil_pow2(divisor) - divisor);
     magic_ = excess == 0 ? 0 : static_cast<uint64_t>((excess << 64) / divisor) + 1;
+    short_magic_ = excess == 0 ? 0 : static_cast<uint32_t>((magic_ - 1) >> 32) + 1;
   }
 
   RL_ANYWHERE int64_t divide(int64_t n) const {
@@ -30,8 +31,14 @@ class Divisor {
     return static_cast<int64_t>((high + n) >> shift_);
   }
 
+  // For numbers below 2^31.
+  RL_ANYWHERE uint32_t divide(uint32_t n) const {
+    return static_cast<uint32_t>(((uint64_t{n} * short_magic_ >> 32) + n) >> shift_);
+  }
+
  private:
   uint64_t magic_ = 0;
+  uint32_t short_magic_ = 0;
   int shift_ = 0;
 };
 

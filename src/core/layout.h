@@ -15,7 +15,8 @@ enum class Role : uint8_t { kIn, kOptionalIn, kOut, kAnyIn, kPerRow, kColumnSum,
 RL_ANYWHERE constexpr bool is_streamed(Role role) { return role <= Role::kOut; }
 
 // How a row lies in memory, seen from a back end that moves it in packs.
-enum class Pattern : uint8_t { kAligned, kShifted, kBroadcast, kStrided, kAbsent };
+// A GPU schedule may refine kStrided to kTurned: aligned packs run along dimension 1.
+enum class Pattern : uint8_t { kAligned, kShifted, kBroadcast, kStrided, kTurned, kAbsent };
 
 // All distances are in bytes. Dimension 0 runs along a row.
 struct Operand {
@@ -39,18 +40,21 @@ struct Layout {
 
   RL_ANYWHERE int64_t width() const { return sizes[0]; }
 
-  // Calls step(dim, index) for each of a row's indices.
-  RL_ANYWHERE void locate(int64_t row, auto step) const {
-    int dim = 1;
+  // Calls step(dim, index) for each of a row's indices. Index is int64_t, or uint32_t if there are under 2^31 rows.
+  template <class Index>
+  RL_ANYWHERE void locate(Index row, auto step) const {
+    const auto peel = [&](int dim) {
+      const Index rest = row;
+      row = divisors[dim].divide(rest);
+      return rest - row * static_cast<Index>(sizes[dim]);
+    };
+    if (rank == 2) return step(1, row);
+    step(1, peel(1));
+    if (rank == 3) return step(2, row);
 #ifdef __CUDA_ARCH__
 #pragma unroll 1
 #endif
-    for (; dim + 1 < rank; ++dim) {
-      const int64_t outer = divisors[dim].divide(row);
-      step(dim, row - outer * sizes[dim]);
-      row = outer;
-    }
-    step(dim, row);
+    for (int dim = 2; dim < rank; ++dim) step(dim, dim + 1 < rank ? peel(dim) : row);
   }
 };
 

@@ -10,10 +10,11 @@ namespace rl::gpu {
 template <class... Uses>
 class BoundRow {
  public:
-  RL_FN BoundRow(const Plan<Uses...>& plan, int64_t row) : plan_(plan) {
+  template <class Index>
+  RL_FN BoundRow(const Plan<Uses...>& plan, Index row) : plan_(plan) {
     RL_UNROLL
     for (int i = 0; i < plan.kOperands; ++i) data_[i] = plan.operands[i].data;
-    plan.layout.locate(row, [&](int dim, int64_t index) {
+    plan.layout.locate(row, [&](int dim, Index index) {
       RL_UNROLL
       for (int i = 0; i < Plan<Uses...>::kOperands; ++i) data_[i] += index * plan.operands[i].strides[dim];
     });

@@ -34,10 +34,9 @@ struct Pack {
     });
   }
 
-  // From an address that is a multiple of the pack's size or of 16; zeros unless `wanted`.
-  RL_FN static Pack read(const void* from, bool wanted = true) {
+  // From an address that is a multiple of the pack's size or of 16; `pack` itself unless `wanted`.
+  RL_FN static Pack read(const void* from, bool wanted = true, Pack pack = {}) {
     constexpr int kPiece = kBytes < 16 ? kBytes : 16;
-    Pack pack{};
     RL_UNROLL
     for (int at = 0; at < kBytes; at += kPiece)
       if (wanted) load_global<kPiece>(static_cast<const std::byte*>(from) + at, pack.word + at / 4);
@@ -66,6 +65,27 @@ struct Pack {
       const uint32_t element = kSize == 4 ? word[i % kWords] : word[i / 2] >> i % 2 * 16;
       if (i >= begin && i < end) store_global<kSize>(to + i * stride, &element);
     }
+  }
+
+  // Transposes the square that N adjacent lanes hold. All lanes of a warp must call this together.
+  RL_FN Pack turned_among_lanes() const {
+    Pack pack = *this;
+    RL_UNROLL
+    for (int step = 1; step < kWords; step *= 2) {
+      const int mask = step * N / kWords;
+      const bool upper = (threadIdx.x & mask) != 0;
+      RL_UNROLL
+      for (int i = 0; i < kWords; ++i) {
+        if ((i & step) != 0) continue;
+        const uint32_t traded = shuffle_xor(upper ? pack.word[i] : pack.word[i | step], mask);
+        pack.word[i] = upper ? traded : pack.word[i];
+        pack.word[i | step] = upper ? pack.word[i | step] : traded;
+      }
+    }
+    RL_UNROLL
+    for (int i = 0; i < kWords && kSize == 2; ++i)
+      pack.word[i] = __byte_perm(pack.word[i], shuffle_xor(pack.word[i], 1), threadIdx.x % 2 == 0 ? 0x5410 : 0x3276);
+    return pack;
   }
 
   // Bytes [offset, offset + kBytes) of low:high. Selects, since a run-time index would move registers to memory.

@@ -16,16 +16,17 @@ enum class Keeping {
 template <class Span>
 struct Place {
   Span span;
-  bool leader;           // one thread of each real row
-  int64_t width;         // 0 for a spare thread
-  int64_t full_width;    // the same for all threads
-  int64_t team_columns;  // that all the row's threads cover with one span each
-  int rows_ahead;        // of the row to prefetch, or 0
+  bool leader;          // one thread of each real row
+  int64_t width;        // 0 for a spare thread
+  int64_t full_width;   // the same for all threads
+  int team_columns;     // that all the row's threads cover with one span each
+  unsigned rows_ahead;  // of the row to prefetch, or 0
   int32_t* error_flag;
 };
 
 // A value is a function from a span to a function from k to the Lanes of that span's k-th pack.
-template <class Span, Keeping kKeeping>
+// Weight is the type of all AnyIn operands, or void if the kernel takes any.
+template <class Span, Keeping kKeeping, class Weight, bool kWholeRows = false>
 class Piece {
  public:
   static constexpr int N = Span::N;
@@ -45,7 +46,12 @@ class Piece {
   }
 
   RL_FN auto load(Ref<AnyIn> input, float fill) const {
-    const auto value = [=](const Span& span) { return AnyPacks<Span, kKeeping == Keeping::kEarly>(span, input, fill); };
+    const auto value = [=](const Span& span) {
+      if constexpr (std::is_void_v<Weight>)
+        return AnyPacks<Span>(span, input, fill);
+      else
+        return KnownPacks<Span, Weight, kKeeping == Keeping::kEarly, !kWholeRows>(span, input, fill);
+    };
     if constexpr (kStreamed)
       return value;
     else
@@ -94,6 +100,7 @@ class Piece {
     });
   }
 
+  RL_FN bool leads() const { return place_.leader; }
   RL_FN static Lanes<N> broadcast(float x) { return x; }
   RL_FN static int64_t index(Ref<PerRow> indices) { return load_index(indices.data, indices.operand.dtype); }
 
@@ -152,23 +159,24 @@ class Piece {
     return [packs](const Span&) { return packs; };
   }
 
+  // Prefetching keeps the memory busy while this thread computes and waits.
   template <class U>
   RL_FN auto keep(auto value, Ref<U> input) const {
+    using T = typename U::Element;
+    const bool dense = (Span::kAligned && U::kRole == Role::kIn) || input.operand.pattern <= Pattern::kShifted;
     if constexpr (kStreamed) {
-      return value;
+      return [=, ahead = place_.team_columns](const Span& span) {
+        const auto packs = value(span);
+        if (dense) span.template prefetch<T>(input.data + ahead * sizeof(T), ahead);
+        return packs;
+      };
     } else {
       const auto packs = value(place_.span);
-      prefetch(input);
+      if constexpr (kWholeRows)
+        if (dense && place_.rows_ahead != 0)
+          place_.span.template prefetch<T>(input.data + place_.rows_ahead * input.operand.strides[1]);
       return held(packs);
     }
-  }
-
-  template <class U>
-  RL_FN void prefetch(Ref<U> input) const {
-    if constexpr (requires { place_.span.column(0); })
-      if (place_.rows_ahead != 0)
-        place_.span.template prefetch<typename U::Element>(input.data + place_.rows_ahead * input.operand.strides[1],
-                                                           input.operand);
   }
 };
 

@@ -6,17 +6,18 @@
 
 namespace rl::gpu {
 
-template <class Span, Keeping kKeeping, class Sums>
-class Row : public Piece<Span, kKeeping> {
-  using Base = Piece<Span, kKeeping>;
+template <class Span, Keeping kKeeping, class Weight, class Team, class Sums>
+class Row : public Piece<Span, kKeeping, Weight, true> {
+  using Base = Piece<Span, kKeeping, Weight, true>;
   using Base::place_;
   static constexpr int N = Span::N;
 
  public:
-  RL_FN Row(const Place<Span>& place, Team<!Span::kAligned>& team, const Sums& sums)
-      : Base(place), team_(team), sums_(sums) {}
+  RL_FN Row(const Place<Span>& place, Team& team, const Sums& sums) : Base(place), team_(team), sums_(sums) {}
 
-  RL_FN float width() const { return static_cast<float>(place_.full_width); }
+  RL_FN float width() const {
+    return Base::kStreamed ? static_cast<float>(place_.full_width) : static_cast<int>(place_.full_width);
+  }
   RL_FN void stop() { stopped_ = true; }
   RL_FN bool stopped() const { return stopped_; }
 
@@ -79,7 +80,7 @@ class Row : public Piece<Span, kKeeping> {
   }
 
   RL_FN static float fold(auto combine, Lanes<N> terms, int count) {
-    if (!Span::kAligned && count < N)
+    if (!Span::kAligned && count < N) [[unlikely]]
       terms = Lanes<N>::of([&](int i) { return i < count ? terms[i] : combine.kIdentity; });
     RL_UNROLL
     for (int step = 1; step < N; step *= 2) {
@@ -89,7 +90,7 @@ class Row : public Piece<Span, kKeeping> {
     return terms[0];
   }
 
-  Team<!Span::kAligned>& team_;
+  Team& team_;
   const Sums& sums_;
   int sums_used_ = 0;
   bool stopped_ = false;

@@ -1,5 +1,5 @@
 #include <algorithm>
-#include <cstring>
+#include <climits>
 
 #include "gpu/schedule.cuh"
 #include "gpu/tuning.cuh"
@@ -19,8 +19,8 @@ const Tuning& tuning() {
 
 namespace {
 
-constexpr int kMostThreads = 1024;
-constexpr int kMostAcrossThreads = 512;
+constexpr int kMostThreads = 512;
+constexpr int kMostOnZ = 64;
 constexpr int kStreamedDepth = 4;
 
 RowsSchedule streamed(int threads, int cluster) {
@@ -31,7 +31,7 @@ RowsSchedule streamed(int threads, int cluster) {
 RowsSchedule held(int64_t packs, int depth, int block_packs, int largest_cluster) {
   const int cluster = std::min<int64_t>(ceil_div(packs, block_packs), largest_cluster);
   const int64_t threads = round_up(ceil_div(packs, cluster * depth), kWarp);
-  if (threads > kMostThreads) return streamed(kMostThreads / 2, largest_cluster);
+  if (threads > kMostThreads) return streamed(kMostThreads, largest_cluster);
   return {depth, false, static_cast<int>(threads) * cluster, dim3(1, threads), cluster};
 }
 
@@ -39,9 +39,10 @@ RowsSchedule by_width(int64_t width, RowsNeeds needs, int largest_cluster) {
   const Tuning& tune = tuning();
   const int64_t packs = std::max<int64_t>(ceil_div(width, needs.pack), 1);
   const bool ragged = width % needs.pack != 0;  // shifting has a cost per thread, so such threads hold more
-  if (packs <= 2 * kWarp) {
-    const int lanes = ceil_pow2(ceil_div(packs, 2));
-    return {2, false, lanes, dim3(1, lanes), 1};
+  const int narrow_depth = needs.sums_columns ? 4 : 2;
+  if (packs <= narrow_depth * kWarp) {
+    const int lanes = ceil_pow2(ceil_div(packs, narrow_depth));
+    return {narrow_depth, false, lanes, dim3(1, lanes), 1};
   }
   if (needs.single_pass) {
     constexpr int64_t kPacksOfBlock = 1 << 15;
@@ -49,19 +50,27 @@ RowsSchedule by_width(int64_t width, RowsNeeds needs, int largest_cluster) {
     return streamed(std::max(threads, kWarp),
                     std::min<int64_t>(ceil_pow2(ceil_div(packs, kPacksOfBlock)), largest_cluster));
   }
-  if (needs.sums_columns)
-    return held(packs, 2, packs <= tune.widest_in_block ? tune.widest_in_block : 1024, largest_cluster);
-  if (tune.force_stream) return streamed(tune.stream_threads, tune.force_stream);
-  if (packs > 4 * kWarp && packs <= tune.widest_shallow && !ragged) return held(packs, 2, tune.widest_shallow, 1);
-  if (packs <= tune.widest_in_block) return held(packs, 4, tune.widest_in_block, 1);
-  return held(packs, 4, ragged ? tune.ragged_block_packs : tune.cluster_block_packs, largest_cluster);
+  const bool shallow = needs.has_weights && !needs.sums_columns && !ragged;
+  if (shallow && packs > 4 * kWarp && packs <= tune.widest_shallow) return held(packs, 2, tune.widest_shallow, 1);
+  const int depth = packs <= tune.widest_medium ? 4 : needs.deepest;
+  return held(packs, depth, packs <= tune.widest_in_block ? tune.widest_in_block : tune.cluster_block_packs * depth / 8,
+              largest_cluster);
+}
+
+// Whether aligned packs run along dimension 1.
+bool is_turned(const Layout& layout, const Operand& operand, int pack) {
+  int64_t bits = reinterpret_cast<intptr_t>(operand.data) | operand.strides[0];
+  for (int dim = 2; dim < layout.rank; ++dim) bits |= operand.strides[dim];
+  const int size = size_of(operand.dtype);
+  return is_streamed(operand.role) && operand.pattern == Pattern::kStrided && operand.strides[1] == size &&
+         pack * size == 16 && layout.sizes[1] % pack == 0 && bits % 16 == 0;
 }
 
 // Puts adjacent rows on adjacent lanes, as far as a cluster has room for their teams.
 void turn_across(RowsSchedule& schedule, int64_t rows, int largest_cluster) {
   const int team = ceil_pow2(schedule.team);
   const int adjacent =
-      std::min<int64_t>({tuning().across_rows, ceil_pow2(rows), largest_cluster * kMostAcrossThreads / team});
+      std::min<int64_t>({tuning().across_rows, ceil_pow2(rows), largest_cluster * kMostThreads / team});
   if (adjacent <= 1) return;
   const int threads = std::max(std::min(team, tuning().across_threads / adjacent), team / largest_cluster);
   schedule.block = dim3(adjacent, threads);
@@ -70,20 +79,33 @@ void turn_across(RowsSchedule& schedule, int64_t rows, int largest_cluster) {
 
 }  // namespace
 
-bool is_aligned(const Layout& layout, std::span<const Operand> operands, int pack) {
-  return layout.width() % pack == 0 && std::ranges::all_of(operands, [](const Operand& operand) {
-           if (!operand.present() || operand.pattern == Pattern::kAligned) return true;
-           return operand.role == Role::kAnyIn ? operand.pattern == Pattern::kBroadcast : !is_streamed(operand.role);
-         });
+std::optional<rl_dtype> aligned_weight(const Layout& layout, std::span<const Operand> operands, int pack,
+                                       bool whole_rows) {
+  // These kernels count rows, and their pieces, in 32 bits.
+  if (layout.width() % pack != 0 || layout.rows * (layout.width() / (pack * kWarp) + 1) > INT_MAX / 2) return {};
+  std::optional<rl_dtype> weight;
+  for (const Operand& operand : operands) {
+    const bool aligned = operand.pattern == Pattern::kAligned;
+    if (!operand.present()) continue;
+    if (is_streamed(operand.role) && !aligned) return {};
+    if (operand.role != Role::kAnyIn) continue;
+    if (!aligned && (whole_rows || operand.pattern != Pattern::kBroadcast)) return {};
+    if (weight ? operand.dtype != weight : operand.dtype != RL_FLOAT32 && operand.dtype != operands[0].dtype) return {};
+    weight = operand.dtype;
+  }
+  return weight.value_or(operands[0].dtype);
+}
+
+void mark_turned(const Layout& layout, std::span<Operand> operands, int pack, int adjacent) {
+  for (Operand& operand : operands)
+    if (adjacent >= pack && is_turned(layout, operand, pack)) operand.pattern = Pattern::kTurned;
 }
 
 bool make_tiled(Layout& layout, std::span<Operand> operands, int pack) {
   const auto fits = [&](const Operand& operand) {
-    if (operand.pattern == Pattern::kAligned) return true;
-    int64_t bits = reinterpret_cast<intptr_t>(operand.data) | operand.strides[0];
-    for (int dim = 2; dim < layout.rank; ++dim) bits |= operand.strides[dim];
-    return operand.role == Role::kIn && operand.strides[1] == size_of(operand.dtype) && bits % 16 == 0;
+    return operand.pattern == Pattern::kAligned || (operand.role == Role::kIn && is_turned(layout, operand, pack));
   };
+  if (layout.rows * layout.width() / pack > INT_MAX) return false;
   if (!layout.across || layout.sizes[0] % pack != 0 || layout.sizes[1] % pack != 0 ||
       !std::ranges::all_of(operands, fits))
     return false;
@@ -96,13 +118,14 @@ bool make_tiled(Layout& layout, std::span<Operand> operands, int pack) {
 
 dim3 map_block(const Layout& layout, int pack, int depth, bool tiled) {
   const Tuning& tune = tuning();
-  const int most_rows = tiled ? tune.tile_rows : layout.across ? tune.map_across_rows : 1;
-  const int rows = std::min<int64_t>(most_rows, ceil_pow2(layout.rows));
-  const int most_lanes = tiled           ? tune.tile_lanes
-                         : layout.across ? std::max(tune.map_across_lanes, kWarp / rows)
-                                         : kWarp;
-  const int lanes = std::min<int64_t>(most_lanes, ceil_pow2(ceil_div(layout.width(), pack * depth)));
-  return dim3(rows, lanes, (tiled ? tune.tile_threads : tune.map_threads) / (rows * lanes));
+  const int threads = tiled ? tune.tile_threads : layout.across ? tune.map_across_threads : tune.map_threads;
+  int lanes = kWarp;
+  if (layout.across)
+    lanes =
+        std::clamp<int64_t>(threads / ceil_pow2(layout.rows), tiled ? tune.tile_lanes : tune.map_across_lanes, kWarp);
+  lanes = std::min<int64_t>(lanes, ceil_pow2(ceil_div(layout.width(), pack * depth)));
+  const int pieces = std::min(threads / lanes, kMostOnZ);
+  return dim3(1, lanes, layout.across ? std::clamp<int64_t>(ceil_pow2(layout.rows), kWarp / lanes, pieces) : pieces);
 }
 
 RowsSchedule schedule_rows(const Layout& layout, RowsNeeds needs, const Properties& properties) {
@@ -110,7 +133,8 @@ RowsSchedule schedule_rows(const Layout& layout, RowsNeeds needs, const Properti
   if (needs.sums_columns && schedule.streamed) return schedule;
   if (layout.across) turn_across(schedule, layout.rows, properties.largest_cluster);
   const int threads = needs.sums_columns ? tuning().sum_threads : tuning().row_threads;
-  if (schedule.cluster == 1) schedule.block.z = std::max<int>(threads / (schedule.block.x * schedule.block.y), 1);
+  if (schedule.cluster == 1)
+    schedule.block.z = std::clamp<int>(threads / (schedule.block.x * schedule.block.y), 1, kMostOnZ);
   return schedule;
 }
 

@@ -1,6 +1,7 @@
 // Picks the kernel and its shape from a plan's sizes, strides and alignment.
 #pragma once
 
+#include <optional>
 #include <span>
 
 #include "core/layout.h"
@@ -8,19 +9,30 @@
 
 namespace rl::gpu {
 
-// Whether Access::kAligned can move every operand.
-bool is_aligned(const Layout& layout, std::span<const Operand> operands, int pack);
+// If Access::kAligned can move every operand, the dtype that the AnyIn operands share: the first operand's or float32.
+std::optional<rl_dtype> aligned_weight(const Layout& layout, std::span<const Operand> operands, int pack,
+                                       bool whole_rows);
+
+// The kernel's weight type when that dtype is float32. Plans without weights need no second kernel.
+template <class Plan>
+using WideWeight = std::conditional_t<Plan::template kCount<Role::kAnyIn> != 0, float, typename Plan::Element>;
+
+// Marks the operands that a block of `adjacent` rows can move as Pattern::kTurned.
+void mark_turned(const Layout& layout, std::span<Operand> operands, int pack, int adjacent);
 
 // If Access::kTiled can move every operand, makes each `pack` rows one, and returns true.
 bool make_tiled(Layout& layout, std::span<Operand> operands, int pack);
 
-// x adjacent rows, y lanes and z pieces of rows, for threads that hold `depth` packs of a row.
+// y lanes, for threads that hold `depth` packs of a row, by z pieces; these are of adjacent rows if the layout is
+// across.
 dim3 map_block(const Layout& layout, int pack, int depth, bool tiled);
 
 struct RowsNeeds {
   int pack;
   bool single_pass;
   bool sums_columns;
+  bool has_weights;
+  int deepest;  // packs that a thread has registers for
 };
 
 struct RowsSchedule {

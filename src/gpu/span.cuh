@@ -13,9 +13,14 @@ enum class Access {
   kTiled     // as kAligned, but some operands are transposed
 };
 
+constexpr const char* name_of(Access access) {
+  return access == Access::kAligned ? "aligned" : access == Access::kTiled ? "tiled" : "general";
+}
+
 // A group of lanes covers kDepth * lanes adjacent packs of a row, and a thread holds every lanes-th of them.
 // A column belongs to the same thread whatever the row's address, which keeps the order of sums the same.
-template <int kPack, int kPacks, Access kAccess>
+// Column is int where rows are short enough. With kNarrow, several groups may share a warp.
+template <int kPack, int kPacks, Access kAccess, class Column = int64_t, bool kNarrow = true>
 class Span {
  public:
   static constexpr int N = kPack;
@@ -23,18 +28,19 @@ class Span {
   static constexpr bool kAligned = kAccess == Access::kAligned;
 
   // Spare threads pass a width of 0, and stay for the shuffles.
-  RL_FN Span(int64_t group, int lane, int lanes, int64_t width) : lane_(lane), lanes_(lanes) {
-    first_ = (group * kDepth * this->lanes() + lane) * N;
+  RL_FN Span(Column group, int lane, int lanes, Column width) : lane_(lane), lanes_(lanes) {
+    first_ = group * (kDepth * this->lanes() * N) + lane * N;
     seek(0, width);
   }
 
-  RL_FN void seek(int64_t columns, int64_t width) {
-    constexpr int64_t kFar = 1 << 20;
+  RL_FN void seek(Column columns, Column width) {
+    constexpr Column kFar = 1 << 24;
     first_ += columns;
-    remaining_ = static_cast<int>(::max(-kFar, ::min(width - first_, kFar)));
+    remaining_ = static_cast<int>(sizeof(Column) == 4 ? width - first_ : ::max(-kFar, ::min(width - first_, kFar)));
   }
 
-  RL_FN int64_t column(int k) const { return first_ + offset(k); }
+  RL_FN Column column(int k) const { return first_ + offset(k); }
+  RL_FN int offset(int k) const { return k * lanes() * N; }
   // How many elements from pack k's first on are inside the row.
   RL_FN int count(int k) const { return remaining_ - offset(k); }
 
@@ -45,13 +51,23 @@ class Span {
     const std::byte* start = row + first_ * P::kSize;
     const unsigned skew = kAligned ? 0 : reinterpret_cast<uintptr_t>(start) % P::kBytes;
     start -= skew;
+    if constexpr (!kAligned && P::kBytes == 16) {
+      if (operand.pattern == Pattern::kTurned) {
+        each([&](int k) {
+          packs[k] = P::read(row + turned_distance<P>(operand, k), static_cast<int>(threadIdx.x % N) < count(k));
+        });
+        each([&](int k) { packs[k] = packs[k].turned_among_lanes(); });
+        return packs;
+      }
+    }
     if (kAligned || (operand.pattern <= Pattern::kShifted && inside<P>(start, skew, operand.extent))) {
       each([&](int k) { packs[k] = P::read(start + offset(k) * P::kSize, count(k) > 0); });
       if (kAligned || operand.pattern == Pattern::kAligned) return packs;
       // The neighbour reads the same bytes, so these come from L1.
-      Several<P, kDepth> next;
-      each([&](int k) { next[k] = P::read(start + (offset(k) + N) * P::kSize, skew != 0 && count(k) > 0); });
-      each([&](int k) { packs[k] = P::window(packs[k], next[k], skew); });
+      each([&](int k) {
+        const P next = P::read(start + (offset(k) + N) * P::kSize, skew != 0 && count(k) > 0);
+        packs[k] = P::window(packs[k], next, skew);
+      });
     } else {
       const int64_t stride = operand.strides[0];
       each([&](int k) { packs[k] = P::gather(row + column(k) * stride, stride, count(k)); });
@@ -72,6 +88,13 @@ class Span {
       Several<P, kDepth> packs;
       each([&](int k) { packs[k] = pack(k); });
       if (operand.pattern == Pattern::kShifted && blockDim.x == 1) return write_shifted(start, packs);
+      if constexpr (P::kBytes == 16) {
+        if (operand.pattern == Pattern::kTurned)
+          return each([&](int k) {
+            const P column = packs[k].turned_among_lanes();
+            if (static_cast<int>(threadIdx.x % N) < count(k)) column.write(row + turned_distance<P>(operand, k));
+          });
+      }
       const int64_t stride = operand.strides[0];
       each([&](int k) {
         if (operand.pattern == Pattern::kAligned && count(k) >= N)
@@ -82,14 +105,11 @@ class Span {
     }
   }
 
-  // Asks for the same columns of the row that starts at `row`, if they are in the operand.
+  // Asks L2 for these columns of a dense row, less the last `spared` of that row.
   template <class T>
-  RL_FN void prefetch(const std::byte* row, const Operand& operand) const {
-    if (operand.pattern > Pattern::kShifted) return;
-    const std::byte* start = row + first_ * sizeof(T);
-    if (start < operand.extent.first || start + offset(kDepth - 1) * sizeof(T) >= operand.extent.end) return;
+  RL_FN void prefetch(const std::byte* row, int spared = 0) const {
     each([&](int k) {
-      if (count(k) > 0) prefetch_to_l2(start + offset(k) * sizeof(T));
+      if (count(k) > spared) prefetch_to_l2(row + first_ * sizeof(T) + offset(k) * sizeof(T));
     });
   }
 
@@ -99,8 +119,14 @@ class Span {
   }
 
  private:
-  RL_FN int lanes() const { return kDepth > 2 ? kWarp : lanes_; }  // only narrow rows share a warp
-  RL_FN int offset(int k) const { return k * lanes() * N; }
+  RL_FN int lanes() const { return kNarrow ? lanes_ : kWarp; }
+
+  // Of a kTurned operand, N lanes with adjacent rows move one column each.
+  template <class P>
+  RL_FN int64_t turned_distance(const Operand& operand, int k) const {
+    const int lane = threadIdx.x % N;
+    return (column(k) + lane) * operand.strides[0] - lane * P::kSize;
+  }
 
   // Whether whole packs stay within the tensor; the few threads at its ends gather instead.
   template <class P>
@@ -133,7 +159,7 @@ class Span {
     }
   }
 
-  int64_t first_;
+  Column first_;
   int remaining_;
   int lane_;
   int lanes_;
@@ -142,7 +168,7 @@ class Span {
 // A thread holds a square: pack k is from the k-th of N adjacent rows, which the layout counts as one.
 // A transposed operand moves in whole packs too, and the square is turned in registers.
 template <int kPack>
-class Span<kPack, kPack, Access::kTiled> {
+class Span<kPack, kPack, Access::kTiled, int64_t, true> {
  public:
   static constexpr int N = kPack;
   static constexpr int kDepth = kPack;

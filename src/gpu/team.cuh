@@ -46,18 +46,19 @@ struct Mailboxes {
 
   RL_ANYWHERE Mailboxes(dim3 block, int cluster) {
     const int warps = block.x * block.y * block.z / kWarp * cluster;
-    box_floats = block.x > 1 ? kMostEntries * block.x : (warps + 3) / 4 * 4 * kMostValues;
+    box_floats = block.x > 1 ? kMostEntries * block.x : cluster > 1 ? (warps + 3) / 4 * 4 * kMostValues : 0;
     boxes = block.x > 1 ? 4 : 2;
   }
 
   RL_ANYWHERE int bytes() const { return 16 + boxes * box_floats * 4; }
 };
 
-template <bool kMayCross>  // whether x can be more than 1
+// The flags say whether x, and gridDim.y, can be more than 1.
+template <bool kMayCross, bool kMayCluster = true>
 class Team {
  public:
   RL_FN Team() {
-    if (gridDim.y == 1) return;
+    if (!kMayCluster || gridDim.y == 1) return;
     if (thread_in_block() < 2) init_mail_barrier(barrier(thread_in_block()));
     announce_to_cluster();
   }
@@ -70,28 +71,35 @@ class Team {
       each<kCount>([&](int i) { values[i] = reduce_across(combine, values[i]); });
       return values;
     }
-    if (blockDim.y <= kWarp) {
-      each<kCount>([&](int i) { values[i] = butterfly(combine, values[i], 1, blockDim.y); });
+    if (blockDim.y < kWarp) {
+      RL_UNROLL
+      for (int step = 1; step < kWarp / 2; step *= 2)
+        each<kCount>([&](int i) {
+          const float other = shuffle_xor(values[i], step);
+          if (step < blockDim.y) values[i] = combine(values[i], other);
+        });
       return values;
     }
     each<kCount>([&](int i) { values[i] = butterfly(combine, values[i], 1, kWarp); });
-    const int lane = threadIdx.y % kWarp;
-    const int warps = gridDim.y * blockDim.y / kWarp;
-    const int pitch = mail_.box_floats / Mailboxes::kMostValues;
-    const int warp = (blockIdx.y * blockDim.y + threadIdx.y) / kWarp;
-    float* entries;
-    if (gridDim.y == 1) {
-      entries = box(block_round_++ % 2) + threadIdx.z * warps;  // alternating boxes need one barrier a round
-      if (lane == 0) each<kCount>([&](int i) { entries[i * pitch + warp] = values[i]; });
+    if (blockDim.y == kWarp) return values;
+    const unsigned lane = threadIdx.y % kWarp;
+    if (!kMayCluster || gridDim.y == 1) {
+      const unsigned warps = blockDim.y / kWarp;
+      float* entries = block_box(block_round_++ % 2) + threadIdx.z * warps;  // alternating needs one barrier a round
+      if (lane == 0) each<kCount>([&](int i) { entries[i * kWarp + threadIdx.y / kWarp] = values[i]; });
       __syncthreads();
+      each<kCount>([&](int i) { values[i] = lane < warps ? entries[i * kWarp + lane] : combine.kIdentity; });
     } else {
-      entries = box(cluster_round_ % 2);
+      const int warps = gridDim.y * blockDim.y / kWarp;
+      const int pitch = (warps + 3) & -4;
+      float* entries = box(cluster_round_ % 2);
       exchange(warps * kCount, [&](uint64_t* full) {
-        if (lane < gridDim.y)
-          each<kCount>([&](int i) { send_mail(values[i], entries + i * pitch + warp, full, lane); });
+        float* own = entries + (blockIdx.y * blockDim.y + threadIdx.y) / kWarp;
+        if (lane < gridDim.y) each<kCount>([&](int i) { send_mail(values[i], own + i * pitch, full, lane); });
       });
+      each<kCount>([&](int i) { values[i] = share_of_lane(combine, entries + i * pitch, warps, lane); });
     }
-    each<kCount>([&](int i) { values[i] = over_warps(combine, entries + i * pitch, warps, lane); });
+    each<kCount>([&](int i) { values[i] = butterfly(combine, values[i], 1, kWarp); });
     return values;
   }
 
@@ -119,15 +127,15 @@ class Team {
     }
   }
 
-  RL_FN static float over_warps(auto combine, const float* entries, int warps, int lane) {
-    if (warps <= kWarp) {
-      const int span = 1 << (32 - __clz(warps - 1));
-      lane &= span - 1;
-      return butterfly(combine, tree<1>(combine, entries + lane, 1, warps - lane), 1, span);
-    }
-    const float value = warps <= 4 * kWarp ? tree<4>(combine, entries + 4 * lane, 1, warps - 4 * lane)
-                                           : tree<16>(combine, entries + 16 * lane, 1, warps - 16 * lane);
-    return butterfly(combine, value, 1, kWarp);
+  RL_FN static float share_of_lane(auto combine, const float* entries, int warps, int lane) {
+    if (warps <= 4 * kWarp) [[likely]]
+      return tree<4>(combine, entries + 4 * lane, 1, warps - 4 * lane);
+    return tree<16>(combine, entries + 16 * lane, 1, warps - 16 * lane);
+  }
+
+  RL_FN static float* block_box(int index) {
+    __shared__ float boxes[2][Mailboxes::kMostValues * kWarp];
+    return boxes[index];
   }
 
   // A block waits for all its mail, so none is written to after it exits.

@@ -17,6 +17,7 @@
 namespace rl::gpu {
 
 constexpr int kWarp = 32;
+constexpr int kRegisterFile = 65536;  // of a multiprocessor
 
 template <class T>
 RL_FN T shuffle(T value, int source, int lanes = kWarp) {

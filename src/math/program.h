@@ -17,6 +17,7 @@
 //   row.get(PerRow, fallback)              a float; row.index(PerRow) is an integer, and row.set(PerRow, x) writes
 //   row.at(In or AnyIn, column, fallback)  one element as a float
 //   row.admit(index, limit, label)         whether the index is in [0, limit); if not, the call fails
+//   row.leads()                            false in threads whose set() has no effect, so they can skip its argument
 //   row.broadcast(x)                       Lanes of a float; first_lane(lanes) goes back
 // * row.width()
 // * row.sum(f, values...)                  a float, or Several if f returns several(...)
@@ -30,6 +31,7 @@
 #pragma once
 
 #include <algorithm>
+#include <tuple>
 #include <type_traits>
 
 #include "core/layout.h"
@@ -135,6 +137,7 @@ constexpr int kElementSize = sizeof(std::conditional_t<is_streamed(U::kRole), ty
 
 template <class... Uses>
 struct Plan {
+  using Element = typename std::tuple_element_t<0, std::tuple<Uses...>>::Element;
   static constexpr int kOperands = sizeof...(Uses);
   static constexpr int kPack = 16 / std::max({kElementSize<Uses>...});  // elements in 16 bytes of the widest type
   template <Role kRole>
