@@ -5,6 +5,7 @@
 #include "ridgeline/activations.h"
 #include "ridgeline/core.h"
 #include "ridgeline/dropout.h"
+#include "ridgeline/group_norm.h"
 #include "ridgeline/losses.h"
 #include "ridgeline/norms.h"
 #include "ridgeline/rope.h"
