@@ -40,7 +40,9 @@ struct GroupTiles {
       arrange_along(shape, length, tile_packs);
     }
     bands = ceil_div(shape.groups, groups);
-    const int most_steps = std::min(tile_packs / kThreads, tile_packs * 5 / 4 / threads);
+    // The widest tables of sums take half a tile's room, and some GPUs give a block under 100 KB.
+    const int room = strips * channels > kTilePacks / 4 ? tile_packs / 2 : tile_packs * 5 / 4;
+    const int most_steps = std::min(tile_packs / kThreads, room / threads);
     slices = ceil_div(length, walkers * most_steps);
     // A band over a tile's size is spread further if the cluster has room, which helps when there are few bands.
     if (inputs == 1 && length * columns > tile_packs && 2 * parts() <= largest_cluster) slices *= 2;
@@ -70,11 +72,11 @@ struct GroupTiles {
     strips = static_cast<int>(ceil_div(walkers, 32));
   }
 
-  // A band starts on a pack's boundary if it can, and is widened while its positions still fit one tile.
+  // A band starts on a pack's boundary if it can, and is widened while its positions still fit half a tile.
   void arrange_across(const GroupShape& shape, int pack, int fewest_columns, int tile_packs) {
     const int64_t aligned_groups = pack / std::gcd<int64_t>(shape.group_channels, pack);
     const int64_t aligned_columns = aligned_groups * shape.group_channels / pack;
-    const int64_t room = std::min<int64_t>(tile_packs / shape.positions, 32);
+    const int64_t room = std::min<int64_t>(tile_packs / 2 / shape.positions, 32);
     const int64_t repeats = std::max(ceil_div(fewest_columns, aligned_columns), room / aligned_columns);
     take_channels(shape, repeats * aligned_groups, 32 * pack);
     columns = static_cast<int>(ceil_div(channels, pack));

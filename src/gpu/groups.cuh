@@ -269,7 +269,8 @@ __global__ void __launch_bounds__(GroupTiles::kMostThreads, 2)
   const GroupStream& stream = job.stream;
   const bool resident = stream.arrivals == nullptr;
   bool measures = true;
-  unsigned band = blockIdx.x;
+  // A backward pass starts with the last band, which the kernel before it is the likeliest to have left in L2.
+  unsigned band = Pass::kInputs == 1 ? blockIdx.x : gridDim.x - 1 - blockIdx.x;
   unsigned part = blockIdx.y;
   if (!resident) {
     // After the lead, blocks take turns at measuring and applying until all is measured.
