@@ -60,7 +60,7 @@ struct GroupJob {
   Several<Lines<const T>, Pass::kInputs> inputs;
   Lines<T> output;
   bool shifted;           // some lines of the output start inside a pack
-  unsigned early_blocks;  // those that may start while the previous kernel runs
+  unsigned early_blocks;  // on x: those that prefetch their tile while the previous kernel ends
 };
 
 RL_FN Sums over_lanes(Sums sums, int lanes) {
@@ -320,7 +320,7 @@ inline GroupStream start_stream(Device& device, const GroupTiles& tiles, int64_t
                            device.allocate<Sums>(count * tiles.groups),
                            device.allocate<Sums>(bands * tiles.groups),
                            static_cast<unsigned>(count),
-                           static_cast<unsigned>(std::min(count, tiles.parts() + l2_tiles / 4)),
+                           static_cast<unsigned>(std::min(count, tiles.parts() + l2_tiles / 5)),
                            tiles.parts() > l2_tiles / 2};
   device.launch(clear_arrivals_kernel, {ceil_div(bands, 256), 256}, stream.arrivals, bands);
   return stream;
@@ -346,7 +346,8 @@ void run_groups(Device& device, Pass& pass, const GroupShape& shape,
                       size_t{16} * room.end};
   const bool shifted =
       (reinterpret_cast<uintptr_t>(output.data) | (output.sample_stride | output.line_stride) * sizeof(T)) % 16 != 0;
-  const auto early_blocks = static_cast<unsigned>(cluster > 1 ? 2 * device.properties().processors / cluster : 0);
+  const int processors = device.properties().processors;
+  const auto early_blocks = static_cast<unsigned>(processors / std::max(cluster, 2));
   device.launch(shape.channels_last ? groups_kernel<T, Pass, true> : groups_kernel<T, Pass, false>, launch,
                 {pass, shape, tiles, room, stream, inputs, output, shifted, early_blocks});
 }
