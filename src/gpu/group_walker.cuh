@@ -4,6 +4,7 @@
 #include "gpu/group_tiles.h"
 #include "gpu/pack.cuh"
 #include "gpu/team.cuh"
+#include "gpu/vendor_streaming.cuh"
 
 namespace rl::gpu {
 
