@@ -53,9 +53,9 @@ class RowsAbreast {
         write(result, to, Bundled{});
         continue;
       }
-#pragma GCC unroll 4
-      for (int i = 0; i < kParts; ++i)
+      unrolled<kParts>([&](int i) {
         if (lanes_of(i) > 0) write(result[i], to + i * kLanes, lanes_of(i));
+      });
     }
   }
 

@@ -158,6 +158,11 @@ void run_blocks(Device& device, const Layout& layout, std::span<const Operand> o
   const Schedule schedule(layout, operands, kernel);
   const int64_t blocks = schedule.blocks();
   schedule.log(device);
+  for (const Operand& operand : operands) {
+    if (operand.role != Role::kOut) continue;
+    const int64_t bytes = schedule.elements() * size_of(operand.dtype);
+    if (operand.extent.end - operand.extent.first == bytes) prefer_huge_pages(operand.extent);
+  }
   const int64_t pitch = std::ranges::count_if(operands, is_sum) * layout.width();
   if (pitch == 0) {
     device.parallel_for(blocks, schedule.elements(),

@@ -5,6 +5,7 @@
 
 #include "core/layout.h"
 #include "cpu/device.h"
+#include "math/program.h"
 
 namespace rl::cpu {
 
@@ -18,6 +19,11 @@ struct Block {
   int64_t rows;
   int64_t width;
   Scratch& scratch;
+
+  template <class U>
+  Ref<U> at(size_t operand, int64_t row) const {
+    return {data[operand] + row * row_steps[operand], operands[operand]};
+  }
 };
 
 struct Kernel {

@@ -12,20 +12,26 @@ constexpr int kParts = kLanes == 16 ? 4 : 2;  // as many as the registers hold
 constexpr int kBundle = kParts * kLanes;
 constexpr int64_t kStretch = int64_t{32} * kBundle;  // columns that a sum adds up in floats
 
+// Calls body(0), ..., body(kCount - 1). Unlike a loop, it lets the compiler keep the arrays it indexes in registers.
+template <int kCount>
+void unrolled(auto body) {
+  [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) { (body(kIndex), ...); }
+  (std::make_integer_sequence<int, kCount>{});
+}
+
 // Has what math/lanes.h asks of Lanes.
 struct Bundle {
   Lanes parts[kParts];
 
   Bundle() = default;
   Bundle(float scalar) {
-    for (Lanes& part : parts) part = scalar;
+    unrolled<kParts>([&](int i) { parts[i] = scalar; });
   }
 
   // The bundle of make(0), make(1), ...
   static Bundle of(auto make) {
     Bundle made;
-#pragma GCC unroll 4
-    for (int i = 0; i < kParts; ++i) made.parts[i] = make(i);
+    unrolled<kParts>([&](int i) { made.parts[i] = make(i); });
     return made;
   }
 
@@ -69,8 +75,7 @@ Bundle read(const T* from, Bundled /*count*/) {
 
 template <class T>
 void write(const Bundle& x, T* to, Bundled /*count*/) {
-#pragma GCC unroll 4
-  for (int i = 0; i < kParts; i += 2) write_two(x[i], x[i + 1], to + i * kLanes);
+  unrolled<kParts / 2>([&](int i) { write_two(x[2 * i], x[2 * i + 1], to + 2 * i * kLanes); });
 }
 
 // Calls body(at, count) over [begin, end).

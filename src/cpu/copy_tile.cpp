@@ -62,8 +62,11 @@ void transpose(TileView from, TileView to, int64_t rows, int64_t columns) {
   for (int64_t top = 0; top < whole_rows; top += kLine * 2) {
     const int64_t bottom = std::min<int64_t>(top + kLine * 2, whole_rows);
     for (int64_t column = 0; column < whole_columns; column += kSide) {
-      for (int i = 0; i < kSide && columns > rows; ++i)
-        for (int64_t row = top; row < bottom; row += kLine) hwy::Prefetch(at<T>(from, row, column + kAhead + i));
+      const T* later = columns > rows ? at<T>(from, top, column + kAhead) : at<T>(from, top + 2 * kAhead, column);
+      for (int i = 0; i < kSide; ++i) {
+        for (int64_t row = 0; row < bottom - top; row += kLine)
+          __builtin_prefetch(later + i * (from.column_step / int64_t{sizeof(T)}) + row, 0, 2);
+      }
       for (int64_t row = top; row < bottom; row += kSide) transpose_square<T>(from, to, row, column);
     }
   }

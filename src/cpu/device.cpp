@@ -1,5 +1,7 @@
 #include "cpu/device.h"
 
+#include <sys/mman.h>
+
 #include <atomic>
 #include <exception>
 #include <utility>
@@ -54,6 +56,17 @@ void Scratch::release_large_buffers() {
   if (!std::exchange(has_large_, false)) return;
   for (Buffer& buffer : buffers_)
     if (buffer.bytes > kLargeBuffer) buffer = {};
+}
+
+void prefer_huge_pages(Extent memory) {
+  constexpr int64_t kHugePage = 2 << 20;
+  constexpr int64_t kMappedAnew = 32 << 20;  // malloc reuses smaller blocks, which then have no faults to save
+  if (memory.end - memory.first < kMappedAnew) return;
+  const int64_t first = round_up(reinterpret_cast<intptr_t>(memory.first), kHugePage);
+  const int64_t end = reinterpret_cast<intptr_t>(memory.end) / kHugePage * kHugePage;
+  unsigned char resident = 1;
+  mincore(reinterpret_cast<void*>(first), 1, &resident);
+  if ((resident & 1) == 0) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
 }
 
 void Device::run(int64_t count, int64_t parts, rl_task task, void* state) const {

@@ -44,6 +44,10 @@ class Scratch {
   bool has_large_ = false;
 };
 
+// For memory that is about to be written in full. If it is large and was never touched, its page faults would take
+// many times longer than the operator, and huge pages need few.
+void prefer_huge_pages(Extent memory);
+
 class Device : public Call {
  public:
   using Call::Call;

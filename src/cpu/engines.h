@@ -18,8 +18,8 @@ template <class Program, class... Uses, size_t... kIndex>
   const int64_t width = block.width;
   const int64_t ahead = width > kWidestPrefetched ? 0 : kPrefetchedElements / (width + 1) + 1;
   for (int64_t i = 0; i < block.rows; ++i) {
-    Row<SinglePass<Program>> row(width, block.scratch, ahead);
-    program(row, Ref<Uses>{block.data[kIndex] + i * block.row_steps[kIndex], block.operands[kIndex]}...);
+    Row<SinglePass<Program>, Uses...> row(width, block.scratch, ahead, block.at<Uses>(kIndex, i)...);
+    program(row, block.at<Uses>(kIndex, i)...);
     if (row.stopped()) return false;
   }
   return true;
@@ -29,7 +29,7 @@ template <class Program, class... Uses, size_t... kIndex>
 [[gnu::flatten]] bool run_abreast(Program program, const Block& block, std::index_sequence<kIndex...> /*operands*/) {
   for (int64_t i = 0; i < block.rows; i += kBundle) {
     RowsAbreast rows(block.width, static_cast<int>(std::min<int64_t>(block.rows - i, kBundle)), block.scratch);
-    program(rows, Ref<Uses>{block.data[kIndex] + i * block.row_steps[kIndex], block.operands[kIndex]}...);
+    program(rows, block.at<Uses>(kIndex, i)...);
   }
   return true;
 }

@@ -99,7 +99,13 @@ struct Words {
 using Halves = hn::Vec<decltype(kU16)>;
 
 inline Lanes widen(Halves bits, bf16 /*type*/) {
+#ifdef __AVX512BW__  // one instruction instead of two, in every pass over every operand
+  const auto places = hn::ShiftLeft<16>(hn::Iota(kU32, 0));
+  return hn::BitCast(
+      kF32, decltype(places){_mm512_maskz_permutexvar_epi16(0xaaaaaaaa, places.raw, _mm512_castsi256_si512(bits.raw))});
+#else
   return hn::BitCast(kF32, hn::ShiftLeft<16>(hn::PromoteTo(kU32, bits)));
+#endif
 }
 
 // Rounds to nearest even, where Highway 1.0.3 truncates. The result is in the high halves.
@@ -179,6 +185,16 @@ void store_lanes(auto vector, auto tag, T* to, int count) {
   hn::BlendedStore(vector, hn::FirstN(tag, count), tag, to);
 #endif
 }
+
+#if HWY_TARGET == HWY_AVX2
+// Loading into both halves of the vector is free, and leaves one shuffle within each.
+inline Lanes read(const bf16* from, Whole /*count*/) {
+  alignas(32) static constexpr uint32_t kPlaces[] = {0x01008080, 0x03028080, 0x05048080, 0x07068080,
+                                                     0x09088080, 0x0b0a8080, 0x0d0c8080, 0x0f0e8080};
+  const auto both = hn::LoadDup128(kU32, reinterpret_cast<const uint32_t*>(from));
+  return hn::BitCast(kF32, hn::TableLookupBytesOr0(both, hn::Load(kU32, kPlaces)));
+}
+#endif
 
 template <class T>
 Lanes read(const T* from, auto count) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <limits>
+#include <utility>
 
 #include "cpu/blocks.h"
 #include "cpu/bundle.h"
@@ -16,21 +17,21 @@ auto dense(const T* row) {
   return [row](int64_t at, auto count) { return read(row + at, count); };
 }
 
-template <bool kSinglePass>
+template <bool kSinglePass, class... Uses>
 class Row {
  public:
-  // Loading a row starts to prefetch the one `ahead` rows on, during the passes that would leave memory idle.
-  Row(int64_t width, Scratch& scratch, int64_t ahead) : width_(width), scratch_(scratch), ahead_(ahead) {}
+  // While a pass computes from cache, it prefetches the row `ahead` rows on, so that memory is never idle: the first
+  // sum fetches the outputs, and the passes that write fetch the inputs.
+  Row(int64_t width, Scratch& scratch, int64_t ahead, Ref<Uses>... operands)
+      : width_(width), scratch_(scratch), upcoming_{upcoming(operands, ahead)...} {}
 
   float width() const { return static_cast<float>(width_); }
   void stop() { stopped_ = true; }
   bool stopped() const { return stopped_; }
 
   template <class T>
-  auto load(Ref<In<T>> input) {
-    const auto* row = reinterpret_cast<const T*>(input.data);
-    if (loads_ < kMostPrefetched) upcoming_[loads_++] = {input.data + ahead_ * input.operand.strides[1], sizeof(T)};
-    return dense(row);
+  static auto load(Ref<In<T>> input) {
+    return dense(reinterpret_cast<const T*>(input.data));
   }
 
   template <class T>
@@ -101,18 +102,19 @@ class Row {
   }
 
   // Floats add up within a stretch and doubles between stretches, so the error does not grow with the width.
-  auto sum(auto f, auto... values) const {
+  auto sum(auto f, auto... values) {
     constexpr int kCount = kCountOf<decltype(f(values(0, kLanes)...))>;
+    const bool first = !std::exchange(summed_, true);
     const auto terms = [&](int64_t at, auto count) {
-      if constexpr (kSinglePass) prefetch(at, count);
+      if (first) prefetch<kSinglePass ? Role::kIn : Role::kOut>(at, count);
       return f(values(at, count)...);
     };
     Several<float, kCount> sums;
     double totals[kCount] = {};
     int64_t begin = 0;
     do {
-      const auto stretch = fold<kCount>(begin, std::min(begin + kStretch, width_), 0.f, std::plus{}, terms);
-      for (int i = 0; i < kCount; ++i) sums[i] = sum_of_lanes(stretch[i]);
+      auto stretch = fold<kCount>(begin, std::min(begin + kStretch, width_), 0.f, std::plus{}, terms);
+      unrolled<kCount>([&](int i) { sums[i] = sum_of_lanes(stretch[i]); });
       if (width_ <= kStretch) return unwrap_one(sums);
       for (int i = 0; i < kCount; ++i) totals[i] += sums[i];
       begin += kStretch;
@@ -130,8 +132,9 @@ class Row {
       return Exponentials<decltype(terms)>{peak, sum(Same{}, terms), terms};
     } else {
       float* kept = scratch_.take<float>(next_slot_++, width_ + kLanes);
+      fetched_inputs_ = true;
       const float total = sum(Same{}, [&](int64_t at, auto count) {
-        prefetch(at, count);
+        prefetch<Role::kIn>(at, count);
         const auto term = terms(at, count);
         write(term, kept + at, unmasked(count));
         return term;
@@ -141,6 +144,7 @@ class Row {
     }
   }
 
+  static bool leads() { return true; }
   static Lanes broadcast(float x) { return x; }
   static int64_t index(Ref<PerRow> indices) { return load_index(indices.data, indices.operand.dtype); }
 
@@ -162,22 +166,32 @@ class Row {
   }
 
  private:
-  static constexpr int kMostPrefetched = 3;
-
   static Bundled unmasked(Bundled count) { return count; }
   static Whole unmasked(int /*count*/) { return {}; }
 
-  void prefetch(int64_t at, auto count) const {
-    const int elements = std::is_same_v<decltype(count), Bundled> ? kBundle : 1;
-    for (int i = 0; i < loads_; ++i) {
-      const auto [row, size] = upcoming_[i];
-      for (int64_t line = 0; line < elements * size; line += 64) hwy::Prefetch(row + at * size + line);
-    }
+  // An output is written later in the row than an input is read, so it needs one row less.
+  template <class U>
+  static const std::byte* upcoming(Ref<U> operand, int64_t ahead) {
+    if (U::kRole == Role::kOut && ahead > 0) --ahead;
+    return operand.data + ahead * operand.operand.strides[1];
+  }
+
+  template <Role kRole, class Count>
+  void prefetch(int64_t at, Count /*count*/) const {
+    constexpr int kElements = std::is_same_v<Count, Bundled> ? kBundle : 1;
+    const auto fetch = [&]<class U>(const std::byte* row) {
+      if constexpr (U::kRole == kRole) {
+        constexpr int kSize = kElementSize<U>;
+        for (int line = 0; line < kElements * kSize; line += 64) __builtin_prefetch(row + at * kSize + line);
+      }
+    };
+    int i = 0;
+    (fetch.template operator()<Uses>(upcoming_[i++]), ...);
   }
 
   void each(auto body) const {
     each_bundle(0, width_, [&](int64_t at, auto count) {
-      prefetch(at, count);
+      if (!fetched_inputs_) prefetch<Role::kIn>(at, count);
       body(at, count);
     });
   }
@@ -185,38 +199,32 @@ class Row {
   template <int kCount>
   static Several<Lanes, kCount> fold(int64_t at, int64_t end, float identity, auto combine, auto value) {
     Several<Lanes, kCount> totals;
-    std::fill_n(totals.items, kCount, identity);
+    unrolled<kCount>([&](int i) { totals[i] = identity; });
     if (at + kBundle <= end) {
       Several<Bundle, kCount> chains;
-      for (int i = 0; i < kCount; ++i) chains[i] = identity;
+      unrolled<kCount>([&](int i) { chains[i] = identity; });
       for (; at + kBundle <= end; at += kBundle) {
-        const auto terms = as_several(value(at, Bundled{}));
-#pragma GCC unroll 4
-        for (int i = 0; i < kCount; ++i) chains[i] = combine(chains[i], terms[i]);
+        auto terms = as_several(value(at, Bundled{}));
+        unrolled<kCount>([&](int i) { chains[i] = combine(chains[i], terms[i]); });
       }
-      for (int i = 0; i < kCount; ++i) {
+      unrolled<kCount>([&](int i) {
         totals[i] = chains[i][0];
-        for (int part = 1; part < kParts; ++part) totals[i] = combine(totals[i], chains[i][part]);
-      }
+        unrolled<kParts - 1>([&](int part) { totals[i] = combine(totals[i], chains[i][part + 1]); });
+      });
     }
     for (; at < end; at += kLanes) {
       const int count = static_cast<int>(std::min<int64_t>(end - at, kLanes));
-      const auto terms = as_several(value(at, count));
-      for (int i = 0; i < kCount; ++i) totals[i] = combine(totals[i], first_n(terms[i], count, identity));
+      auto terms = as_several(value(at, count));
+      unrolled<kCount>([&](int i) { totals[i] = combine(totals[i], first_n(terms[i], count, identity)); });
     }
     return totals;
   }
 
-  struct Upcoming {
-    const std::byte* row;
-    int64_t element_size;
-  };
-
   int64_t width_;
   Scratch& scratch_;
-  int64_t ahead_;
-  Upcoming upcoming_[kMostPrefetched] = {};
-  int loads_ = 0;
+  const std::byte* upcoming_[sizeof...(Uses)];
+  bool summed_ = false;
+  bool fetched_inputs_ = false;
   int next_slot_ = kMaxOperands;
   bool stopped_ = false;
 };

@@ -2,7 +2,7 @@
 //
 // Lanes holds some adjacent floats of a row, and a float converts to it. It has + - * and, found by argument lookup:
 //   fma(a, b, c)   max(a, b)   min(a, b)   abs(x)   reciprocal(x)      min and max may drop a NaN
-//   exp(x)                        for x <= 88.5; within 3 ulp near 0; results below 2^-126 become 0
+//   exp(x)                        for x <= 88.5; within 3 ulp near 0; results below 2^-126 may become 0
 //   select_less(a, b, yes, no)    a < b ? yes : no
 //   rounded_to(x, T{})            to the nearest T
 //   swap_pairs(x)   negate_even(x)         on the lanes 2i and 2i + 1
