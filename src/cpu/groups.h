@@ -185,7 +185,7 @@ class GroupRun {
       const int64_t length = std::min(kStrip, end - position);
       const auto run = strip(unit, channel, position, length, count);
       const auto measured = pass.measure(run, coefficients(unit, channel, count));
-      float lanes[3][kLanes];
+      float lanes[3][kLanes] = {};
       for (int i = 0; i < 3; ++i) write(measured[i], lanes[i], Whole{});
       for (int lane = 0; lane < (kChannelsLast ? count : 1); ++lane) {
         const Sums sums = Pass::widen(run.count(), several(lanes[0][lane], lanes[1][lane], lanes[2][lane]));
