@@ -162,28 +162,44 @@ struct Whole {
 auto load_lanes(auto tag, const auto* from, Whole /*count*/) { return hn::LoadU(tag, from); }
 void store_lanes(auto vector, auto tag, auto* to, Whole /*count*/) { hn::StoreU(vector, tag, to); }
 
+// AVX2 masks lanes of 32 bits, so it moves halves in pairs and an odd one alone. Narrower targets mask nothing.
 template <class T>
-auto load_lanes(auto tag, const T* from, int count) {
-#if HWY_MEM_OPS_MIGHT_FAULT
-  if (count == kLanes) return hn::LoadU(tag, from);
-  T padded[kLanes] = {};
-  std::memcpy(padded, from, count * sizeof(T));
-  return hn::LoadU(tag, padded);
-#else
-  return hn::MaskedLoad(hn::FirstN(tag, count), tag, from);
-#endif
+constexpr bool kMasks = !HWY_MEM_OPS_MIGHT_FAULT || (HWY_TARGET == HWY_AVX2 && sizeof(T) == 4);
+template <class T>
+constexpr bool kMasksPairs = HWY_TARGET == HWY_AVX2 && sizeof(T) == 2;
+
+template <class Tag, class T>
+auto load_lanes(Tag tag, const T* from, int count) {
+  if constexpr (kMasks<T>) {
+    return hn::MaskedLoad(hn::FirstN(tag, count), tag, from);
+  } else if constexpr (kMasksPairs<T>) {
+    const auto pairs = load_lanes(hn::Repartition<uint32_t, Tag>(), reinterpret_cast<const uint32_t*>(from), count / 2);
+    const auto is_last = hn::Eq(hn::Iota(tag, 1), hn::Set(tag, count));
+    return hn::IfThenElse(is_last, hn::Set(tag, from[count - 1]), hn::BitCast(tag, pairs));
+  } else {
+    if (count == kLanes) return hn::LoadU(tag, from);
+    T padded[kLanes] = {};
+    std::memcpy(padded, from, count * sizeof(T));
+    return hn::LoadU(tag, padded);
+  }
 }
 
-template <class T>
-void store_lanes(auto vector, auto tag, T* to, int count) {
-#if HWY_MEM_OPS_MIGHT_FAULT
-  if (count == kLanes) return hn::StoreU(vector, tag, to);
-  T padded[kLanes];
-  hn::StoreU(vector, tag, padded);
-  std::memcpy(to, padded, count * sizeof(T));
-#else
-  hn::BlendedStore(vector, hn::FirstN(tag, count), tag, to);
-#endif
+template <class Tag, class T>
+void store_lanes(auto vector, Tag tag, T* to, int count) {
+  if (HWY_MEM_OPS_MIGHT_FAULT && count == kLanes) return hn::StoreU(vector, tag, to);
+  if constexpr (kMasks<T>) {
+    hn::BlendedStore(vector, hn::FirstN(tag, count), tag, to);
+  } else {
+    T padded[kLanes];
+    hn::StoreU(vector, tag, padded);
+    if constexpr (kMasksPairs<T>) {
+      const hn::Repartition<uint32_t, Tag> pairs;
+      store_lanes(hn::BitCast(pairs, vector), pairs, reinterpret_cast<uint32_t*>(to), count / 2);
+      to[count - 1] = padded[count - 1];
+    } else {
+      std::memcpy(to, padded, count * sizeof(T));
+    }
+  }
 }
 
 #if HWY_TARGET == HWY_AVX2
