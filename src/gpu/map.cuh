@@ -11,15 +11,16 @@ namespace rl::gpu {
 template <class Plan>
 struct MapJob {
   unsigned first_block;
+
   int64_t pieces;  // of a row
   Divisor by_pieces;
   Plan plan;
 };
 
 template <class Span, class Weight, class Program, class Plan, int kJobs>
-__global__ __launch_bounds__(256) void map_kernel(const __grid_constant__ Program program, int32_t* error_flag,
-                                                  bool across,
-                                                  const __grid_constant__ Several<MapJob<Plan>, kJobs> jobs) {
+__global__ __launch_bounds__(tuning::kMapThreads) void map_kernel(
+    const __grid_constant__ Program program, int32_t* error_flag, bool across,
+    const __grid_constant__ Several<MapJob<Plan>, kJobs> jobs) {
   static_assert(kJobs <= 2);
   using Index = std::conditional_t<Span::kAligned, uint32_t, int64_t>;
   const MapJob<Plan>& job = jobs[kJobs > 1 && blockIdx.x >= jobs[kJobs - 1].first_block];
@@ -43,7 +44,8 @@ void launch_map(Device& device, const Program& program, Several<MapJob<Plan>, kJ
   constexpr bool kTiled = kAccess == Access::kTiled;
   constexpr int kAlongRow = kTiled ? 1 : kDepth;
   const Layout& first = jobs.items[0].plan.layout;
-  const dim3 block = map_block(first, Plan::kPack, kAlongRow, kTiled);
+  const dim3 block = map_block(first, Plan::kPack, kAlongRow, kTiled,
+                               kAccess == Access::kAligned && (kDepth > 1 || Plan::kWeights > 1));
   int64_t blocks = 0;
   for (MapJob<Plan>& job : jobs.items) {
     job.first_block = blocks;
@@ -70,25 +72,25 @@ std::optional<rl_dtype> aligned_weight(const Several<MapJob<Plan>, kJobs>& jobs)
   return weight;
 }
 
-// Deep threads spread their fixed costs, and shallow ones finish a small call sooner.
+// One pack a thread is fastest, unless random numbers take so long that it leaves too few bytes in flight.
 template <class Weight, class Program, class Plan, int kJobs>
 void launch_aligned_map(Device& device, const Program& program, Several<MapJob<Plan>, kJobs>& jobs) {
-  constexpr int kDeep = Plan::template kCount<Role::kCounter> != 0 ? 4 : Plan::template kCount<Role::kIn> >= 3 ? 1 : 2;
-  const Layout& layout = jobs.items[0].plan.layout;
-  if (layout.rows * layout.width() / Plan::kPack >= tuning().map_deep_packs)
-    return launch_map<kDeep, Access::kAligned, Weight>(device, program, jobs);
+  if constexpr (Plan::template kCount<Role::kCounter> != 0) {
+    const Layout& layout = jobs.items[0].plan.layout;
+    if (layout.rows * layout.width() / Plan::kPack >= tuning::kDeepMapPacks)
+      return launch_map<4, Access::kAligned, Weight>(device, program, jobs);
+  }
   launch_map<1, Access::kAligned, Weight>(device, program, jobs);
 }
 
 template <class Program, class Plan, int kJobs>
 void run_jobs(Device& device, const Program& program, Several<MapJob<Plan>, kJobs>& jobs) {
-  constexpr int kInputs = Plan::template kCount<Role::kIn>;
-  if constexpr (kJobs == 1 && kInputs + Plan::template kCount<Role::kOut> == Plan::kOperands) {
+  if constexpr (kJobs == 1 && Plan::kInputs + Plan::kOutputs == Plan::kOperands) {
     Plan& only = jobs.items[0].plan;
     if (make_tiled(only.layout, only.operands, Plan::kPack))
       return launch_map<Plan::kPack, Access::kTiled, void>(device, program, jobs);
   }
-  if constexpr (kInputs > 0) {
+  if constexpr (Plan::kInputs > 0) {
     const std::optional<rl_dtype> weight = aligned_weight(jobs);
     if (weight == RL_FLOAT32) return launch_aligned_map<WideWeight<Plan>>(device, program, jobs);
     if (weight) return launch_aligned_map<typename Plan::Element>(device, program, jobs);

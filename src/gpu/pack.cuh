@@ -47,10 +47,9 @@ struct Pack {
 
   // The first `count` elements, `stride` bytes apart; the rest are zero.
   RL_FN static Pack gather(const std::byte* from, int64_t stride, int count) {
-    uint32_t elements[N] = {};
+    uint32_t elements[N];
     RL_UNROLL
-    for (int i = 0; i < N; ++i)
-      if (i < count) load_global<kSize>(from + i * stride, elements + i);
+    for (int i = 0; i < N; ++i, from += stride) elements[i] = load_element_if<kSize>(i < count, from);
     Pack pack;
     RL_UNROLL
     for (int i = 0; i < kWords; ++i)
@@ -61,9 +60,9 @@ struct Pack {
   // Writes elements [begin, end), clipped to the pack.
   RL_FN void scatter(std::byte* to, int64_t stride, int begin, int end) const {
     RL_UNROLL
-    for (int i = 0; i < N; ++i) {
+    for (int i = 0; i < N; ++i, to += stride) {
       const uint32_t element = kSize == 4 ? word[i % kWords] : word[i / 2] >> i % 2 * 16;
-      if (i >= begin && i < end) store_global<kSize>(to + i * stride, &element);
+      store_element_if<kSize>(i >= begin && i < end, to, element);
     }
   }
 

@@ -162,19 +162,15 @@ class Piece {
   // Prefetching keeps the memory busy while this thread computes and waits.
   template <class U>
   RL_FN auto keep(auto value, Ref<U> input) const {
-    using T = typename U::Element;
-    const bool dense = (Span::kAligned && U::kRole == Role::kIn) || input.operand.pattern <= Pattern::kShifted;
     if constexpr (kStreamed) {
-      return [=, ahead = place_.team_columns](const Span& span) {
-        const auto packs = value(span);
-        if (dense) span.template prefetch<T>(input.data + ahead * sizeof(T), ahead);
-        return packs;
-      };
+      return value;
     } else {
       const auto packs = value(place_.span);
-      if constexpr (kWholeRows)
+      if constexpr (kWholeRows) {
+        const bool dense = (Span::kAligned && U::kRole == Role::kIn) || input.operand.pattern <= Pattern::kShifted;
         if (dense && place_.rows_ahead != 0)
-          place_.span.template prefetch<T>(input.data + place_.rows_ahead * input.operand.strides[1]);
+          place_.span.template prefetch<typename U::Element>(input.data + place_.rows_ahead * input.operand.strides[1]);
+      }
       return held(packs);
     }
   }

@@ -25,10 +25,10 @@ class Row : public Piece<Span, kKeeping, Weight, true> {
     constexpr int kCount = kCountOf<decltype(Base::apply(f, values(place_.span)...)(0))>;
     Several<float, kCount> totals{};
     this->each_span([&](const Span& span) {
-      each_pack(span, Base::apply(f, values(span)...), [&](int k, const auto& result) {
+      each_pack(span, Base::apply(f, values(span)...), [&](int, const auto& result, int count) {
         const auto terms = as_several(result);
         RL_UNROLL
-        for (int i = 0; i < kCount; ++i) totals[i] += fold(Add{}, terms[i], span.count(k));
+        for (int i = 0; i < kCount; ++i) totals[i] += fold(Add{}, terms[i], count);
       });
     });
     return unwrap_one(team_.reduce(Add{}, totals));
@@ -41,9 +41,9 @@ class Row : public Piece<Span, kKeeping, Weight, true> {
     this->each_span([&](const Span& span) {
       const auto packs = value(span);
       const float before = own_peak;
-      each_pack(span, packs, [&](int k, Lanes<N> x) { own_peak = fmaxf(own_peak, fold(Larger{}, x, span.count(k))); });
+      each_pack(span, packs, [&](int, Lanes<N> x, int count) { own_peak = fmaxf(own_peak, fold(Larger{}, x, count)); });
       if constexpr (Base::kStreamed) total *= scalar_exp(before - own_peak);
-      each_pack(span, packs, [&](int k, Lanes<N> x) { total += fold(Add{}, exp(x - own_peak), span.count(k)); });
+      each_pack(span, packs, [&](int, Lanes<N> x, int count) { total += fold(Add{}, exp(x - own_peak), count); });
     });
     const float peak = team_.reduce(Larger{}, several(own_peak))[0];
     total = team_.reduce(Add{}, several(total * scalar_exp(own_peak - peak)))[0];
@@ -65,22 +65,20 @@ class Row : public Piece<Span, kKeeping, Weight, true> {
     const int sum = sums_used_++;
     if (!target.operand.present()) return;
     this->each_span([&](const Span& span) {
-      each_pack(span, Base::apply(f, values(span)...), [&](int k, Lanes<N> terms) { sums_.add(sum, span, k, terms); });
+      each_pack(span, Base::apply(f, values(span)...),
+                [&](int k, Lanes<N> terms, int) { sums_.add(sum, span, k, terms); });
     });
   }
 
  private:
   RL_FN static float scalar_exp(float x) { return first_lane(exp(Lanes<1>(x))); }
 
-  // The branch also stops the compiler from holding unpacked copies for later passes.
   RL_FN static void each_pack(const Span& span, const auto& packs, auto body) {
-    Span::each([&](int k) {
-      if (span.count(k) > 0) body(k, packs(k));
-    });
+    span.each_inside([&](int k, int count) { body(k, packs(k), count); });
   }
 
   RL_FN static float fold(auto combine, Lanes<N> terms, int count) {
-    if (!Span::kAligned && count < N) [[unlikely]]
+    if (count < N) [[unlikely]]
       terms = Lanes<N>::of([&](int i) { return i < count ? terms[i] : combine.kIdentity; });
     RL_UNROLL
     for (int step = 1; step < N; step *= 2) {

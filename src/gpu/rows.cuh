@@ -22,19 +22,24 @@ template <class Program, class Plan, int kDepth, bool kStreams, Access kAccess, 
 struct RowsKind {
   static constexpr bool kStreamed = kStreams;
   static constexpr bool kAligned = kAccess == Access::kAligned;
-  static constexpr int kSums = Plan::template kCount<Role::kColumnSum>;
+  static constexpr Access kMoves = kAccess;
+  static constexpr bool kMayCross = kAccess == Access::kGeneral;
+  static constexpr int kSums = Plan::kSums;
   static constexpr bool kLoops = kSums > 0 || MayStop<Program>;  // there may be fewer blocks than rows
-  static constexpr bool kRoomy = kSums > 0 || (!kAligned && Plan::template kCount<Role::kIn> > 1 && kDepth > 2);
-  static constexpr int kRegisters = kRoomy ? 128 : kDepth > 4 || (kLoops && kDepth > 2) ? 80 : 64;
+  static constexpr bool kRoomy = kSums > 0 || (!kAligned && Plan::kInputs > 1 && kDepth > 2);
+  static constexpr int kRegisters = kRoomy                                 ? 128
+                                    : kDepth > 4 && kLoops && !kAligned    ? 96
+                                    : kDepth > 4 || (kLoops && kDepth > 2) ? 80
+                                                                           : 64;
   static constexpr bool kEarly = kDepth == 2 || kSums > 0;
   static constexpr Keeping kKeeping = kStreamed                                             ? Keeping::kStreamed
                                       : kEarly && !MayStop<Program> && !SinglePass<Program> ? Keeping::kEarly
                                                                                             : Keeping::kHeld;
 
   using Weight = W;
-  using Index = std::conditional_t<kAligned, uint32_t, int64_t>;
+  using Index = std::conditional_t<kAccess == Access::kGeneral, int64_t, uint32_t>;
   using Packs = Span<Plan::kPack, kDepth, kAccess, std::conditional_t<kStreamed, int64_t, int>, kEarly && !kStreamed>;
-  using Threads = Team<!kAligned, !kAligned || kDepth != 2>;
+  using Threads = Team<kMayCross, !kAligned || kDepth != 2>;
   using Sums = ColumnSums<Packs, kSums, kStreamed>;
 };
 
@@ -52,12 +57,12 @@ __global__ __maxnreg__(Kind::kRegisters) void rows_kernel(const __grid_constant_
   };
   typename Kind::Threads team;
   typename Kind::Sums sums(job.partials);
-  const unsigned adjacent = Kind::kAligned ? 1 : blockDim.x;
+  const unsigned adjacent = Kind::kMayCross ? blockDim.x : 1;
   const unsigned rows_of_block = adjacent * blockDim.z;
   Index first = Index{blockIdx.x} * rows_of_block;
   if constexpr (Kind::kLoops) follow_previous_kernel();
   do {
-    const Index index = first + threadIdx.z * adjacent + (Kind::kAligned ? 0 : threadIdx.x);
+    const Index index = first + threadIdx.z * adjacent + (Kind::kMayCross ? threadIdx.x : 0);
     const bool real = index < rows;
     const int64_t width = real ? layout.width() : 0;
     const BoundRow bound(plan, real ? index : 0);
@@ -95,17 +100,13 @@ void launch_rows(Device& device, const Program& program, const Plan& plan, const
     job.partials.data = device.allocate<float>(shape.blocks * Kind::kSums * job.partials.pitch);
   }
   if constexpr (MayStop<Program>)
-    if (program.may_stop) shape.blocks = std::min(shape.blocks, resident * tuning().stop_waves);
-  if (block.x == 1 && layout.rank == 2 && layout.rows > resident * block.z) {
-    const int64_t row_bytes =
-        round_up(layout.width() + 1, Plan::kPack) / Plan::kPack * 16 * std::max(Plan::template kCount<Role::kIn>, 1);
-    job.rows_ahead = Kind::kSums > 0 ? resident * block.z * tuning().sum_prefetch / 100
-                                     : int64_t{tuning().prefetch_kb} * 1024 * processors / row_bytes;
-  }
+    if (program.may_stop) shape.blocks = std::min(shape.blocks, resident * tuning::kStoppingWaves);
+  // Resident blocks that loop already overlap their reads, and lose by it.
+  if (Kind::kSums == 0) job.rows_ahead = rows_ahead(layout, Plan::kPack, Plan::kInputs, device.properties());
 
-  device.log("rows ", Kind::kAligned ? "aligned" : "general", Kind::kStreamed ? " streamed, " : " held, ", shape.blocks,
-             " clusters of ", schedule.cluster, " blocks of ", block.x, " x ", block.y, " x ", block.z, ", ",
-             schedule.depth, " packs a thread");
+  device.log("rows ", name_of(Kind::kMoves), Kind::kStreamed ? " streamed, " : " held, ", shape.blocks, " clusters of ",
+             schedule.cluster, " blocks of ", block.x, " x ", block.y, " x ", block.z, ", ", schedule.depth,
+             " packs a thread");
   device.launch(kernel, shape, program, job, plan);
   if constexpr (Kind::kSums > 0) finish_column_sums(device, job.partials, shape.blocks, layout.width(), plan.operands);
 }
@@ -113,7 +114,7 @@ void launch_rows(Device& device, const Program& program, const Plan& plan, const
 template <int kDepth, bool kStreamed, class Program, class Plan>
 void launch_by_access(Device& device, const Program& program, const Plan& plan, const RowsSchedule& schedule) {
   // Rows that are streamed only for being huge are too rare for a kernel of their own.
-  if constexpr (!kStreamed || SinglePass<Program>) {
+  if constexpr (!Rare<Program> && (!kStreamed || SinglePass<Program>)) {
     using Wide = RowsKind<Program, Plan, kDepth, kStreamed, Access::kAligned, WideWeight<Plan>>;
     using Alike = RowsKind<Program, Plan, kDepth, kStreamed, Access::kAligned, typename Plan::Element>;
     const auto weight =
@@ -121,17 +122,25 @@ void launch_by_access(Device& device, const Program& program, const Plan& plan, 
     if (weight == RL_FLOAT32) return launch_rows<Wide>(device, program, plan, schedule);
     if (weight) return launch_rows<Alike>(device, program, plan, schedule);
   }
+  // Large vocabularies are often odd.
+  if constexpr (!Rare<Program> && Plan::kWeights == 0 && Plan::kInputs == 1 &&
+                (kStreamed ? SinglePass<Program> : kDepth == 8))
+    if (schedule.block.x == 1 && is_dense(plan.layout, plan.operands))
+      return launch_rows<RowsKind<Program, Plan, kDepth, kStreamed, Access::kShifted, void>>(device, program, plan,
+                                                                                             schedule);
   launch_rows<RowsKind<Program, Plan, kDepth, kStreamed, Access::kGeneral, void>>(device, program, plan, schedule);
 }
 
 template <class Program, class Plan>
 void run_rows(Device& device, const Program& program, Plan plan) {
   if (plan.idle()) return;
-  constexpr bool kSums = Plan::template kCount < Role::kColumnSum >> 0;
-  constexpr int kDeepest = kSums || Plan::template kCount < Role::kIn >> 1 ? 4 : 8;
-  constexpr bool kWeighted = Plan::template kCount < Role::kAnyIn >> 0;
-  const RowsSchedule schedule =
-      schedule_rows(plan.layout, {Plan::kPack, SinglePass<Program>, kSums, kWeighted, kDeepest}, device.properties());
+  constexpr bool kSums = Plan::kSums > 0;
+
+  constexpr int kDeepest = kSums || Plan::kInputs > 1 ? 4 : 8;
+
+  const RowsSchedule schedule = schedule_rows(
+      plan.layout, {Plan::kPack, SinglePass<Program>, kSums, Plan::kWeights > 0 && !Rare<Program>, kDeepest},
+      device.properties());
   mark_turned(plan.layout, plan.operands, Plan::kPack, schedule.block.x);
   if (schedule.streamed) return launch_by_access<4, true>(device, program, plan, schedule);
   if constexpr (!kSums)

@@ -6,21 +6,11 @@
 
 namespace rl::gpu {
 
-const Tuning& tuning() {
-  static Tuning current;
-  if (const char* wanted = std::getenv("RL_TUNE")) {
-    current = {};
-    int at, value, used;
-    while (std::sscanf(wanted, "%d=%d%n", &at, &value, &used) == 2)
-      reinterpret_cast<int*>(&current)[at] = value, wanted += used;
-  }
-  return current;
-}
-
 namespace {
 
 constexpr int kMostThreads = 512;
 constexpr int kMostOnZ = 64;
+constexpr int64_t kMostShortIndex = INT_MAX / 2;  // for the kernels that count rows and pieces in 32 bits
 constexpr int kStreamedDepth = 4;
 
 RowsSchedule streamed(int threads, int cluster) {
@@ -29,14 +19,16 @@ RowsSchedule streamed(int threads, int cluster) {
 
 // Spreads the row over as many blocks as hold `block_packs` each; streams it if the largest cluster cannot hold it.
 RowsSchedule held(int64_t packs, int depth, int block_packs, int largest_cluster) {
-  const int cluster = std::min<int64_t>(ceil_div(packs, block_packs), largest_cluster);
-  const int64_t threads = round_up(ceil_div(packs, cluster * depth), kWarp);
+  const int64_t warps = ceil_div(packs, depth * kWarp);
+  int cluster = std::min<int64_t>(ceil_div(packs, block_packs), largest_cluster);
+  if (cluster > 1 && cluster < largest_cluster && round_up(warps, cluster + 1) < round_up(warps, cluster))
+    ++cluster;  // fewer spare warps
+  const int64_t threads = ceil_div(warps, cluster) * kWarp;
   if (threads > kMostThreads) return streamed(kMostThreads, largest_cluster);
   return {depth, false, static_cast<int>(threads) * cluster, dim3(1, threads), cluster};
 }
 
 RowsSchedule by_width(int64_t width, RowsNeeds needs, int largest_cluster) {
-  const Tuning& tune = tuning();
   const int64_t packs = std::max<int64_t>(ceil_div(width, needs.pack), 1);
   const bool ragged = width % needs.pack != 0;  // shifting has a cost per thread, so such threads hold more
   const int narrow_depth = needs.sums_columns ? 4 : 2;
@@ -46,14 +38,15 @@ RowsSchedule by_width(int64_t width, RowsNeeds needs, int largest_cluster) {
   }
   if (needs.single_pass) {
     constexpr int64_t kPacksOfBlock = 1 << 15;
-    const int threads = std::min<int64_t>(ceil_pow2(ceil_div(packs, 2 * kStreamedDepth)), tune.stream_threads);
+    const int threads = std::min<int64_t>(ceil_pow2(ceil_div(packs, 2 * kStreamedDepth)), tuning::kStreamThreads);
     return streamed(std::max(threads, kWarp),
                     std::min<int64_t>(ceil_pow2(ceil_div(packs, kPacksOfBlock)), largest_cluster));
   }
   const bool shallow = needs.has_weights && !needs.sums_columns && !ragged;
-  if (shallow && packs > 4 * kWarp && packs <= tune.widest_shallow) return held(packs, 2, tune.widest_shallow, 1);
-  const int depth = packs <= tune.widest_medium ? 4 : needs.deepest;
-  return held(packs, depth, packs <= tune.widest_in_block ? tune.widest_in_block : tune.cluster_block_packs * depth / 8,
+  if (shallow && packs > 4 * kWarp && packs <= tuning::kWidestShallow) return held(packs, 2, tuning::kWidestShallow, 1);
+  const int depth = packs <= tuning::kWidestMedium ? 4 : needs.deepest;
+  return held(packs, depth,
+              packs <= tuning::kWidestInBlock ? tuning::kWidestInBlock : tuning::kDeepBlockPacks * depth / 8,
               largest_cluster);
 }
 
@@ -69,10 +62,9 @@ bool is_turned(const Layout& layout, const Operand& operand, int pack) {
 // Puts adjacent rows on adjacent lanes, as far as a cluster has room for their teams.
 void turn_across(RowsSchedule& schedule, int64_t rows, int largest_cluster) {
   const int team = ceil_pow2(schedule.team);
-  const int adjacent =
-      std::min<int64_t>({tuning().across_rows, ceil_pow2(rows), largest_cluster * kMostThreads / team});
+  const int adjacent = std::min<int64_t>({tuning::kAcrossRows, ceil_pow2(rows), largest_cluster * kMostThreads / team});
   if (adjacent <= 1) return;
-  const int threads = std::max(std::min(team, tuning().across_threads / adjacent), team / largest_cluster);
+  const int threads = std::max(std::min(team, tuning::kAcrossThreads / adjacent), team / largest_cluster);
   schedule.block = dim3(adjacent, threads);
   schedule.cluster = ceil_div(schedule.team, threads);
 }
@@ -81,8 +73,7 @@ void turn_across(RowsSchedule& schedule, int64_t rows, int largest_cluster) {
 
 std::optional<rl_dtype> aligned_weight(const Layout& layout, std::span<const Operand> operands, int pack,
                                        bool whole_rows) {
-  // These kernels count rows, and their pieces, in 32 bits.
-  if (layout.width() % pack != 0 || layout.rows * (layout.width() / (pack * kWarp) + 1) > INT_MAX / 2) return {};
+  if (layout.width() % pack != 0 || layout.rows * (layout.width() / (pack * kWarp) + 1) > kMostShortIndex) return {};
   std::optional<rl_dtype> weight;
   for (const Operand& operand : operands) {
     const bool aligned = operand.pattern == Pattern::kAligned;
@@ -105,7 +96,7 @@ bool make_tiled(Layout& layout, std::span<Operand> operands, int pack) {
   const auto fits = [&](const Operand& operand) {
     return operand.pattern == Pattern::kAligned || (operand.role == Role::kIn && is_turned(layout, operand, pack));
   };
-  if (layout.rows * layout.width() / pack > INT_MAX) return false;
+  if (layout.rows * layout.width() / pack > kMostShortIndex) return false;
   if (!layout.across || layout.sizes[0] % pack != 0 || layout.sizes[1] % pack != 0 ||
       !std::ranges::all_of(operands, fits))
     return false;
@@ -116,23 +107,34 @@ bool make_tiled(Layout& layout, std::span<Operand> operands, int pack) {
   return true;
 }
 
-dim3 map_block(const Layout& layout, int pack, int depth, bool tiled) {
-  const Tuning& tune = tuning();
-  const int threads = tiled ? tune.tile_threads : layout.across ? tune.map_across_threads : tune.map_threads;
+dim3 map_block(const Layout& layout, int pack, int depth, bool tiled, bool many_registers) {
+  const int threads = many_registers ? tuning::kHeavyMapThreads : tuning::kMapThreads;
   int lanes = kWarp;
   if (layout.across)
     lanes =
-        std::clamp<int64_t>(threads / ceil_pow2(layout.rows), tiled ? tune.tile_lanes : tune.map_across_lanes, kWarp);
+        std::clamp<int64_t>(threads / ceil_pow2(layout.rows), tiled ? tuning::kTileLanes : tuning::kAcrossLanes, kWarp);
   lanes = std::min<int64_t>(lanes, ceil_pow2(ceil_div(layout.width(), pack * depth)));
   const int pieces = std::min(threads / lanes, kMostOnZ);
   return dim3(1, lanes, layout.across ? std::clamp<int64_t>(ceil_pow2(layout.rows), kWarp / lanes, pieces) : pieces);
+}
+
+bool is_dense(const Layout& layout, std::span<const Operand> operands) {
+  return layout.rows <= kMostShortIndex && std::ranges::all_of(operands, [](const Operand& operand) {
+           return !is_streamed(operand.role) || !operand.present() || operand.pattern <= Pattern::kShifted;
+         });
+}
+
+unsigned rows_ahead(const Layout& layout, int pack, int inputs, const Properties& properties) {
+  if (layout.rank != 2 || layout.across) return 0;
+  const int64_t packs = layout.width() % pack == 0 ? tuning::kPrefetchedPacks : tuning::kRaggedPrefetchedPacks;
+  return packs * properties.processors / (inputs * (layout.width() / pack + 1));
 }
 
 RowsSchedule schedule_rows(const Layout& layout, RowsNeeds needs, const Properties& properties) {
   RowsSchedule schedule = by_width(layout.width(), needs, properties.largest_cluster);
   if (needs.sums_columns && schedule.streamed) return schedule;
   if (layout.across) turn_across(schedule, layout.rows, properties.largest_cluster);
-  const int threads = needs.sums_columns ? tuning().sum_threads : tuning().row_threads;
+  const int threads = needs.sums_columns ? tuning::kSumThreads : tuning::kRowThreads;
   if (schedule.cluster == 1)
     schedule.block.z = std::clamp<int>(threads / (schedule.block.x * schedule.block.y), 1, kMostOnZ);
   return schedule;

@@ -15,7 +15,7 @@ std::optional<rl_dtype> aligned_weight(const Layout& layout, std::span<const Ope
 
 // The kernel's weight type when that dtype is float32. Plans without weights need no second kernel.
 template <class Plan>
-using WideWeight = std::conditional_t<Plan::template kCount<Role::kAnyIn> != 0, float, typename Plan::Element>;
+using WideWeight = std::conditional_t<Plan::kWeights != 0, float, typename Plan::Element>;
 
 // Marks the operands that a block of `adjacent` rows can move as Pattern::kTurned.
 void mark_turned(const Layout& layout, std::span<Operand> operands, int pack, int adjacent);
@@ -25,7 +25,13 @@ bool make_tiled(Layout& layout, std::span<Operand> operands, int pack);
 
 // y lanes, for threads that hold `depth` packs of a row, by z pieces; these are of adjacent rows if the layout is
 // across.
-dim3 map_block(const Layout& layout, int pack, int depth, bool tiled);
+dim3 map_block(const Layout& layout, int pack, int depth, bool tiled, bool many_registers);
+
+// Whether Access::kShifted can move every operand.
+bool is_dense(const Layout& layout, std::span<const Operand> operands);
+
+// The distance to the row that a thread prefetches, or 0.
+unsigned rows_ahead(const Layout& layout, int pack, int inputs, const Properties& properties);
 
 struct RowsNeeds {
   int pack;

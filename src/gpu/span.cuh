@@ -6,15 +6,17 @@
 
 namespace rl::gpu {
 
-// Each access is a kernel of its own.
+// Each access is a kernel of its own. The general one can do the others' work, but more slowly.
 enum class Access {
   kAligned,  // all rows start and end on a pack's boundary
-  kGeneral,  // any strides and alignment
-  kTiled     // as kAligned, but some operands are transposed
+  kShifted,  // all rows are dense
+  kTiled,    // as kAligned, but some inputs are transposed
+  kGeneral   // any strides and alignment
 };
 
 constexpr const char* name_of(Access access) {
-  return access == Access::kAligned ? "aligned" : access == Access::kTiled ? "tiled" : "general";
+  constexpr const char* kNames[] = {"aligned", "shifted", "tiled", "general"};
+  return kNames[static_cast<int>(access)];
 }
 
 // A group of lanes covers kDepth * lanes adjacent packs of a row, and a thread holds every lanes-th of them.
@@ -26,6 +28,7 @@ class Span {
   static constexpr int N = kPack;
   static constexpr int kDepth = kPacks;
   static constexpr bool kAligned = kAccess == Access::kAligned;
+  static constexpr bool kRagged = kAccess == Access::kShifted || kAccess == Access::kGeneral;  // may end inside a pack
 
   // Spare threads pass a width of 0, and stay for the shuffles.
   RL_FN Span(Column group, int lane, int lanes, Column width) : lane_(lane), lanes_(lanes) {
@@ -44,57 +47,65 @@ class Span {
   // How many elements from pack k's first on are inside the row.
   RL_FN int count(int k) const { return remaining_ - offset(k); }
 
+  // Calls body(k, count) for the packs that start inside the row. The branches also stop the compiler from holding
+  // unpacked copies for later passes; a path without them for full spans spills.
+  RL_FN void each_inside(auto body) const {
+    each([&](int k) {
+      if (count(k) > 0) body(k, kRagged ? count(k) : N);
+    });
+  }
+
+  // In read and write, all lanes of a warp must call together.
   template <class T>
   RL_FN Several<Pack<T, N>, kDepth> read(const std::byte* row, const Operand& operand) const {
     using P = Pack<T, N>;
     Several<P, kDepth> packs;
-    const std::byte* start = row + first_ * P::kSize;
-    const unsigned skew = kAligned ? 0 : reinterpret_cast<uintptr_t>(start) % P::kBytes;
-    start -= skew;
-    if constexpr (!kAligned && P::kBytes == 16) {
-      if (operand.pattern == Pattern::kTurned) {
-        each([&](int k) {
-          packs[k] = P::read(row + turned_distance<P>(operand, k), static_cast<int>(threadIdx.x % N) < count(k));
+    if constexpr (P::kBytes == 16)
+      if (is_turned<P>(operand)) {
+        each_turned<P>(row, operand, [&](int k, const std::byte* column, bool inside) {
+          packs[k] = {};
+          if (inside) load_global_with_line(column, packs[k].word);
         });
         each([&](int k) { packs[k] = packs[k].turned_among_lanes(); });
         return packs;
       }
-    }
-    if (kAligned || (operand.pattern <= Pattern::kShifted && inside<P>(start, skew, operand.extent))) {
+    const std::byte* start = row + first_ * P::kSize;
+    const unsigned skew = kAligned ? 0 : reinterpret_cast<uintptr_t>(start) % P::kBytes;
+    start -= skew;
+    if (kAligned || (is_dense(operand) && inside<P>(start, skew, operand.extent))) [[likely]] {
       each([&](int k) { packs[k] = P::read(start + offset(k) * P::kSize, count(k) > 0); });
-      if (kAligned || operand.pattern == Pattern::kAligned) return packs;
-      // The neighbour reads the same bytes, so these come from L1.
-      each([&](int k) {
-        const P next = P::read(start + (offset(k) + N) * P::kSize, skew != 0 && count(k) > 0);
-        packs[k] = P::window(packs[k], next, skew);
+      if (skew == 0) return packs;
+      // The neighbour has read the same bytes, so these come from L1.
+      with_known_words<P>(skew, [&](unsigned known_skew, int) {
+        each([&](int k) {
+          packs[k] =
+              P::window(packs[k], P::read(start + (offset(k) + N) * P::kSize, count(k) > 0, packs[k]), known_skew);
+        });
       });
     } else {
-      const int64_t stride = operand.strides[0];
+      const int64_t stride = kAccess == Access::kShifted ? P::kSize : operand.strides[0];
       each([&](int k) { packs[k] = P::gather(row + column(k) * stride, stride, count(k)); });
     }
     return packs;
   }
 
-  // `pack(k)` makes each pack. All lanes of a warp must call this together.
+  // `pack(k)` makes each pack.
   template <class T>
   RL_FN void write(std::byte* row, const Operand& operand, auto pack) const {
     using P = Pack<T, N>;
     std::byte* start = row + first_ * P::kSize;
     if constexpr (kAligned) {
-      each([&](int k) {
-        if (count(k) > 0) pack(k).write(start + offset(k) * P::kSize);
-      });
+      each_inside([&](int k, int) { pack(k).write(start + offset(k) * P::kSize); });
     } else {
       Several<P, kDepth> packs;
-      each([&](int k) { packs[k] = pack(k); });
-      if (operand.pattern == Pattern::kShifted && blockDim.x == 1) return write_shifted(start, packs);
-      if constexpr (P::kBytes == 16) {
-        if (operand.pattern == Pattern::kTurned)
-          return each([&](int k) {
-            const P column = packs[k].turned_among_lanes();
-            if (static_cast<int>(threadIdx.x % N) < count(k)) column.write(row + turned_distance<P>(operand, k));
-          });
-      }
+      each([&](int k) { packs[k] = count(k) > 0 ? pack(k) : P{}; });
+      if (is_turned<P>(operand))
+        return each_turned<P>(row, operand, [&](int k, std::byte* column, bool inside) {
+          const P turned = packs[k].turned_among_lanes();
+          if (inside) turned.write(column);
+        });
+      if (kAccess == Access::kShifted || (operand.pattern == Pattern::kShifted && blockDim.x == 1))
+        return write_shifted(start, packs);
       const int64_t stride = operand.strides[0];
       each([&](int k) {
         if (operand.pattern == Pattern::kAligned && count(k) >= N)
@@ -105,11 +116,11 @@ class Span {
     }
   }
 
-  // Asks L2 for these columns of a dense row, less the last `spared` of that row.
+  // Asks L2 for these columns of a dense row.
   template <class T>
-  RL_FN void prefetch(const std::byte* row, int spared = 0) const {
+  RL_FN void prefetch(const std::byte* row) const {
     each([&](int k) {
-      if (count(k) > spared) prefetch_to_l2(row + first_ * sizeof(T) + offset(k) * sizeof(T));
+      if (count(k) > 0) prefetch_to_l2(row + first_ * sizeof(T) + offset(k) * sizeof(T));
     });
   }
 
@@ -121,11 +132,35 @@ class Span {
  private:
   RL_FN int lanes() const { return kNarrow ? lanes_ : kWarp; }
 
-  // Of a kTurned operand, N lanes with adjacent rows move one column each.
+  RL_FN static bool is_dense(const Operand& operand) {
+    return kAccess == Access::kShifted || operand.pattern <= Pattern::kShifted;
+  }
+
   template <class P>
-  RL_FN int64_t turned_distance(const Operand& operand, int k) const {
+  RL_FN static bool is_turned(const Operand& operand) {
+    return kAccess == Access::kGeneral && P::kBytes == 16 && operand.pattern == Pattern::kTurned;
+  }
+
+  // N lanes with adjacent rows move one column of a pack each. Calls body(k, that column, whether it is inside).
+  template <class P>
+  RL_FN void each_turned(auto* row, const Operand& operand, auto body) const {
     const int lane = threadIdx.x % N;
-    return (column(k) + lane) * operand.strides[0] - lane * P::kSize;
+    row += (first_ + lane) * operand.strides[0] - lane * P::kSize;
+    each([&](int k) { body(k, row + offset(k) * operand.strides[0], lane < count(k)); });
+  }
+
+  // Calls body(bytes, a lower bound of the words in them). Where a warp agrees on `bytes`, as it does within one row,
+  // a branch makes the words a constant, and that spares a window its selects.
+  template <class P>
+  RL_FN static void with_known_words(unsigned bytes, auto body) {
+    if constexpr (kAccess == Access::kShifted) {
+      RL_UNROLL
+      for (int words = 0; words < P::kWords; ++words)
+        if (bytes / 4 == words) return body(words * 4 | (bytes & 2), words);
+      __builtin_unreachable();
+    } else {
+      body(bytes, 0);
+    }
   }
 
   // Whether whole packs stay within the tensor; the few threads at its ends gather instead.
@@ -141,22 +176,34 @@ class Span {
     const unsigned own_bytes = -reinterpret_cast<uintptr_t>(start) % P::kBytes;
     const int borrowed = N - own_bytes / P::kSize;
     std::byte* aligned = start - borrowed * P::kSize;
-    RL_UNROLL
-    for (int k = 0; k <= kDepth; ++k) {
-      const P& own = packs[k < kDepth ? k : kDepth - 1];
-      const P& wrapped = packs[k > 0 ? k - 1 : 0];
-      P before;
+    Several<P, kDepth + 1> joined;
+    with_known_words<P>(own_bytes, [&](unsigned known_bytes, int skipped_words) {
       RL_UNROLL
-      for (int i = 0; i < P::kWords; ++i)
-        before.word[i] = shuffle(lane_ == lanes() - 1 ? wrapped.word[i] : own.word[i], lane_ - 1, lanes());
-      const P joined = P::window(before, own, own_bytes);
-      const int begin = k == 0 && lane_ == 0 ? borrowed : 0;
-      const int end = borrowed + (k < kDepth ? count(k) : lane_ == 0 ? ::min(count(k), 0) : -N);
+      for (int k = 0; k <= kDepth; ++k) {
+        const P& own = packs[k < kDepth ? k : kDepth - 1];
+        const P& wrapped = packs[k > 0 ? k - 1 : 0];
+        P before{};
+        RL_UNROLL
+        for (int i = 0; i < P::kWords; ++i)
+          if (i >= skipped_words)
+            before.word[i] = shuffle(lane_ == lanes() - 1 ? wrapped.word[i] : own.word[i], lane_ - 1, lanes());
+        joined[k] = P::window(before, own, known_bytes);
+      }
+    });
+    const auto part = [&](int k, int begin, int end) {
       if (begin == 0 && end >= N)
-        joined.write(aligned + offset(k) * P::kSize);
+        joined[k].write(aligned + offset(k) * P::kSize);
       else if (end > begin)
-        joined.scatter(aligned + offset(k) * P::kSize, P::kSize, begin, end);
-    }
+        joined[k].scatter(aligned + offset(k) * P::kSize, P::kSize, begin, end);
+    };
+    part(0, lane_ == 0 ? borrowed : 0, borrowed + count(0));
+    const bool full = count(kDepth - 1) >= N;
+    RL_UNROLL
+    for (int k = 1; k < kDepth; ++k)
+      if (full) joined[k].write(aligned + offset(k) * P::kSize);
+    RL_UNROLL
+    for (int k = 1; k < kDepth && !full; ++k) part(k, 0, borrowed + count(k));
+    if (lane_ == 0) part(kDepth, 0, borrowed + ::min(count(kDepth), 0));
   }
 
   Column first_;

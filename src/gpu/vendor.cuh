@@ -73,6 +73,13 @@ RL_FN void load_global(const void* from, uint32_t* to) {
   if constexpr (kBytes == 2) asm volatile("ld.global.u16 %0, [%1];" : "=r"(to[0]) : "l"(from));
 }
 
+// 16 bytes. L2 fetches their whole line, whose other parts the neighbouring blocks are about to read.
+RL_FN void load_global_with_line(const void* from, uint32_t* to) {
+  asm volatile("ld.global.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "l"(from));
+}
+
 template <int kBytes>
 RL_FN void store_global(void* to, const uint32_t* from) {
   if constexpr (kBytes == 16)
@@ -83,6 +90,33 @@ RL_FN void store_global(void* to, const uint32_t* from) {
     asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(from[0]), "r"(from[1]) : "memory");
   if constexpr (kBytes == 4) asm volatile("st.global.b32 [%0], %1;" ::"l"(to), "r"(from[0]) : "memory");
   if constexpr (kBytes == 2) asm volatile("st.global.u16 [%0], %1;" ::"l"(to), "r"(from[0]) : "memory");
+}
+
+// One element of 2 or 4 bytes. Predicated in PTX, or the compiler puts a branch around each.
+template <int kBytes>
+RL_FN uint32_t load_element_if(bool wanted, const void* from) {
+  uint32_t element = 0;
+  if constexpr (kBytes == 4)
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.b32 %0, [%1]; }"
+                 : "+r"(element)
+                 : "l"(from), "r"(+wanted));
+  else
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.u16 %0, [%1]; }"
+                 : "+r"(element)
+                 : "l"(from), "r"(+wanted));
+  return element;
+}
+
+template <int kBytes>
+RL_FN void store_element_if(bool wanted, void* to, uint32_t element) {
+  if constexpr (kBytes == 4)
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.b32 [%0], %1; }" ::"l"(to), "r"(element),
+                 "r"(+wanted)
+                 : "memory");
+  else
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.u16 [%0], %1; }" ::"l"(to), "r"(element),
+                 "r"(+wanted)
+                 : "memory");
 }
 
 RL_FN void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }

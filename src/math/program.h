@@ -132,6 +132,10 @@ concept SinglePass = Program::kSinglePass;
 template <class Program>
 concept AnyStatistics = Program::kAnyStatistics;
 
+// One for uncommon options says so with a member kRare, and gets fewer specialised kernels.
+template <class Program>
+concept Rare = Program::kRare;
+
 template <class U>
 constexpr int kElementSize = sizeof(std::conditional_t<is_streamed(U::kRole), typename U::Element, f16>);
 
@@ -142,6 +146,11 @@ struct Plan {
   static constexpr int kPack = 16 / std::max({kElementSize<Uses>...});  // elements in 16 bytes of the widest type
   template <Role kRole>
   static constexpr int kCount = (0 + ... + (Uses::kRole == kRole));
+
+  static constexpr int kInputs = kCount<Role::kIn>;
+  static constexpr int kOutputs = kCount<Role::kOut>;
+  static constexpr int kWeights = kCount<Role::kAnyIn>;
+  static constexpr int kSums = kCount<Role::kColumnSum>;
 
   Layout layout;
   Operand operands[kOperands];

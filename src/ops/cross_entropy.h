@@ -41,8 +41,12 @@ struct SumOrMean {
   }
 };
 
+// The plain form, without smoothing or a cap, is a program of its own, which keeps their code out of its kernels.
+template <bool kPlain>
 struct RowLoss {
   static constexpr bool kSinglePass = true;
+  static constexpr bool kRare = !kPlain;
+  using Weight = std::conditional_t<kPlain, PerRow, AnyIn>;  // only smoothing reads more than the label's
 
   Labels labels;
   float smoothing;
@@ -60,7 +64,7 @@ struct RowLoss {
     float class_weights;  // their sum, with smoothing
   };
 
-  RL_FN auto cap(auto x) const { return softcap > 0 ? tanh(x * inverse(softcap)) * softcap : x; }
+  RL_FN auto cap(auto x) const { return !kPlain && softcap > 0 ? tanh(x * inverse(softcap)) * softcap : x; }
 
   RL_FN auto capped(auto& row, auto input) const {
     return row.derive([this](auto x) { return cap(x); }, row.load(input));
@@ -68,25 +72,30 @@ struct RowLoss {
 
   RL_FN auto evaluate(auto& row, const auto& z, auto input, auto target, auto weight, auto losses) const {
     const Label label = labels.read(row, target, weight);
-    const float chosen = row.at(input, label.index, 0.f);
+    const float chosen = row.leads() ? row.at(input, label.index, 0.f) : 0;
     const auto e = row.exp_sum(z);
     const float peak = e.peak;
-    const float log_total = logf(e.total);
-    float loss = (1 - smoothing) * label.weight * (peak - first_lane(cap(row.broadcast(chosen))) + log_total);
-    float class_weights = 0;
-    if (smoothing > 0) {
-      const auto terms = [=](auto z, auto w) { return several(w * (peak - z + log_total), w); };
-      const auto sums = row.sum(terms, z, row.load(weight, 1.f));
-      loss += smoothing * inverse(row.width()) * sums[0];
-      class_weights = sums[1];
+    auto smoothed = several(0.f, 0.f);
+    if constexpr (!kPlain)
+      if (smoothing > 0)
+        smoothed = row.sum([=](auto z, auto w) { return several(w * (peak - z), w); }, z, row.load(weight, 1.f));
+    const float class_weights = smoothed[1];
+    if (row.leads()) {
+      const float log_total = logf(e.total);
+      float loss = (1 - smoothing) * label.weight * (peak - first_lane(cap(row.broadcast(chosen))) + log_total);
+      if (!kPlain && smoothing > 0)
+        loss += smoothing * inverse(row.width()) * (smoothed[0] + log_total * class_weights);
+      row.set(losses, label.counts ? loss : 0);
     }
-    row.set(losses, label.counts ? loss : 0);
     return Found<std::remove_const_t<decltype(e)>>{label, e, class_weights};
   }
 };
 
+template <bool kPlain>
 struct RowLossAndGradient {
-  RowLoss loss;
+  static constexpr bool kRare = !kPlain;
+
+  RowLoss<kPlain> loss;
   const float* divisor;  // of a mean, else null
   bool may_stop;         // the gradient for a loss_grad of 1 is already there
 
@@ -100,20 +109,20 @@ struct RowLossAndGradient {
 
     const float scale = found.label.counts ? upstream / count : 0;
     const float on_label = scale * (1 - loss.smoothing) * found.label.weight;
-    const float on_all = scale * loss.smoothing * inverse(row.width());
+    const float on_all = kPlain ? 0 : scale * loss.smoothing * inverse(row.width());
     const float on_terms = (on_label + on_all * found.class_weights) * inverse(found.e.total);
     const auto plain = [=](auto term, auto hot) { return fma(term, on_terms, hot * -on_label); };
     const auto hot = row.one_hot(found.label.index);
-    if (loss.smoothing == 0 && loss.softcap <= 0) {
+    if constexpr (kPlain) {
       row.store(input_grad, plain, found.e.terms, hot);
-      return;
+    } else {
+      const float per_cap = loss.softcap > 0 ? inverse(loss.softcap) : 0;
+      const auto general = [=](auto term, auto hot, auto z, auto w) {
+        const auto of_capped = fma(w, -on_all, plain(term, hot));
+        return per_cap > 0 ? of_capped * fma(z * per_cap, z * -per_cap, 1.f) : of_capped;
+      };
+      row.store(input_grad, general, found.e.terms, hot, z, row.load(weight, 1.f));
     }
-    const float per_cap = loss.softcap > 0 ? inverse(loss.softcap) : 0;
-    const auto general = [=](auto term, auto hot, auto z, auto w) {
-      const auto of_capped = fma(w, -on_all, plain(term, hot));
-      return per_cap > 0 ? of_capped * fma(z * per_cap, z * -per_cap, 1.f) : of_capped;
-    };
-    row.store(input_grad, general, found.e.terms, hot, z, row.load(weight, 1.f));
   }
 };
 
@@ -134,7 +143,9 @@ class CrossEntropy {
     require(softcap >= 0 && std::isfinite(softcap), "softcap is ", softcap, ", but must be positive and finite");
     require(input.size(dim_) > 0 || target.empty(), "input has shape ", input.sizes(), " and so no classes");
     check_indices(target, input.size(dim_), ignore_index);
-    loss_ = {{ignore_index, input.size(dim_)}, smoothing, softcap};
+    labels_ = {ignore_index, input.size(dim_)};
+    smoothing_ = smoothing;
+    softcap_ = softcap;
     weight_ = weight.placed_at(dim_, input.rank);
   }
 
@@ -146,10 +157,10 @@ class CrossEntropy {
     if (input_grad) {
       gradient(Tensor(), false, losses, shares, input_grad);
     } else {
-      with_float_type(input_.dtype, [&]<class T>() {
-        run_rows(device_, loss_,
-                 along(dim_, In<T>{input_}, PerRow{by_row(target_)}, AnyIn{weight_}, PerRow{by_row(losses)},
-                       PerRow{by_row(shares)}));
+      with_types([&]<class T, bool kPlain>() {
+        run_rows(device_, RowLoss<kPlain>{labels_, smoothing_, softcap_},
+                 along(dim_, In<T>{input_}, PerRow{by_row(target_)}, typename RowLoss<kPlain>::Weight{weight_},
+                       PerRow{by_row(losses)}, PerRow{by_row(shares)}));
       });
     }
     if (reduced()) sum(losses, shares, loss);
@@ -165,6 +176,15 @@ class CrossEntropy {
   Tensor per_target() { return device_.temporary(RL_FLOAT32, target_.sizes()); }
   Tensor shares_of_mean() { return reduction_ == RL_REDUCE_MEAN ? per_target() : Tensor(); }
 
+  // Calls body<T, kPlain>().
+  template <class Body>
+  void with_types(Body body) const {
+    with_float_type(input_.dtype, [&]<class T>() {
+      if (smoothing_ == 0 && softcap_ == 0) return body.template operator()<T, true>();
+      body.template operator()<T, false>();
+    });
+  }
+
   void sum(const Tensor& terms, const Tensor& shares, const Tensor& result) {
     const size_t count = terms.numel();
     const auto flat = [&](const Tensor& packed) {
@@ -178,7 +198,7 @@ class CrossEntropy {
     if (!shares) return nullptr;
     auto plan = along(dim_, PerRow{by_row(target_)}, AnyIn{weight_}, PerRow{by_row(shares)});
     plan.layout.sizes[0] = 1;  // one visit to a row, however many classes the weight spans
-    run_map(device_, loss_.labels, plan);
+    run_map(device_, labels_, plan);
     const Tensor total = device_.temporary(RL_FLOAT32, Shape());
     sum(shares, Tensor(), total);
     return static_cast<const float*>(total.data);
@@ -186,11 +206,11 @@ class CrossEntropy {
 
   void gradient(const Tensor& upstream, bool may_stop, const Tensor& losses, const Tensor& shares,
                 const Tensor& input_grad) {
-    const RowLossAndGradient program{loss_, divisor(shares), may_stop};
-    with_float_type(input_.dtype, [&]<class T>() {
-      run_rows(device_, program,
-               along(dim_, In<T>{input_}, PerRow{by_row(target_)}, AnyIn{weight_}, PerRow{upstream},
-                     PerRow{by_row(losses)}, Out<T>{input_grad}));
+    const float* count = divisor(shares);
+    with_types([&]<class T, bool kPlain>() {
+      run_rows(device_, RowLossAndGradient<kPlain>{{labels_, smoothing_, softcap_}, count, may_stop},
+               along(dim_, In<T>{input_}, PerRow{by_row(target_)}, typename RowLoss<kPlain>::Weight{weight_},
+                     PerRow{upstream}, PerRow{by_row(losses)}, Out<T>{input_grad}));
     });
   }
 
@@ -200,7 +220,9 @@ class CrossEntropy {
   Tensor weight_;
   int dim_;
   rl_reduction reduction_;
-  RowLoss loss_{};
+  Labels labels_{};
+  float smoothing_;
+  float softcap_;
 };
 
 void cross_entropy(auto& device, Tensor input, Tensor target, Tensor weight, int64_t ignore_index,
