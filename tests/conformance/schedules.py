@@ -11,8 +11,8 @@ PACK_BYTES = 16
 # The widest row of each GPU schedule, in packs. Wider rows than the last are streamed.
 GPU_TEAM_PACKS = (1, 2, 4, 8, 16, 32, 64)
 GPU_WARP_PACKS = (128,)
-GPU_BLOCK_PACKS = (512, 2048)
-GPU_CLUSTER_PACKS = (4096, 8192, 16384, 32768)
+GPU_BLOCK_PACKS = (1024, 2048)
+GPU_CLUSTER_PACKS = (4096, 32768, 65536)
 GPU_ROW_PACKS = GPU_TEAM_PACKS + GPU_WARP_PACKS + GPU_BLOCK_PACKS + GPU_CLUSTER_PACKS
 # More rows than the GPU has resident blocks, so that a block sums columns over several.
 GPU_MANY_ROWS = 2053
