@@ -169,10 +169,11 @@ class Row {
   static Bundled unmasked(Bundled count) { return count; }
   static Whole unmasked(int /*count*/) { return {}; }
 
-  // An output is written later in the row than an input is read, so it needs one row less.
   template <class U>
   static const std::byte* upcoming(Ref<U> operand, int64_t ahead) {
-    if (U::kRole == Role::kOut && ahead > 0) --ahead;
+    constexpr int kAheadInOnlyRow = 2048;  // bytes
+    if (operand.operand.strides[1] == 0) return operand.data + kAheadInOnlyRow;
+    if (U::kRole == Role::kOut && ahead > 0) --ahead;  // its prefetch comes a pass before its use anyway
     return operand.data + ahead * operand.operand.strides[1];
   }
 
