@@ -6,6 +6,7 @@
 #include "ridgeline/core.h"
 #include "ridgeline/dropout.h"
 #include "ridgeline/group_norm.h"
+#include "ridgeline/hyper_connections.h"
 #include "ridgeline/losses.h"
 #include "ridgeline/norms.h"
 #include "ridgeline/rope.h"

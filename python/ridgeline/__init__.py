@@ -9,6 +9,7 @@ from ridgeline.ops.activations import *
 from ridgeline.ops.dropout import *
 from ridgeline.ops.gated import *
 from ridgeline.ops.group_norm import *
+from ridgeline.ops.hyper_connections import *
 from ridgeline.ops.losses import *
 from ridgeline.ops.norms import *
 from ridgeline.ops.rope import *

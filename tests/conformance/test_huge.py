@@ -5,7 +5,7 @@ import gc
 import pytest
 import torch
 
-from conformance.accuracy import assert_accurate
+from conformance.accuracy import assert_accurate, shortfall
 from conformance.cases import differentiate, draw_arguments, on_device, usual_case
 from conformance.operators import each_operator
 from ridgeline import dropout, reference
@@ -46,7 +46,9 @@ def test_over_four_billion_elements(operator, device):
     del huge
     for name, alone in expected.items():
         if results[name].shape == alone.shape:  # the gradient of a parameter sums over the repeats
-            assert_accurate(results[name], repeats * alone.double())
+            bound = operator.error_bound and operator.error_bound(name, alone.dtype)
+            complaint = shortfall(results[name].cpu(), repeats * alone.double().cpu(), error_bound=bound)
+            assert complaint is None, f"{name} {complaint}"
             continue
         periods = results.pop(name).unflatten(0, (repeats, -1))
         if alone.itemsize == 1:  # PyTorch cannot order its 8-bit floats

@@ -36,7 +36,8 @@ def _check(workload: Workload, sample: Sample, rivals: Mapping[str, Function], r
 
     def judge(results: Tensors, slack: float) -> Outcome:
         if check:
-            return _outcome(check(sample, results))
+            chosen = workload.peer_check if workload.peer_check and slack == _PEER_SLACK else check
+            return _outcome(chosen(sample, results))
         assert float64
         return _outcome(float64(results, slack))
 

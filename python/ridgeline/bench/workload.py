@@ -91,6 +91,8 @@ class Workload:
     """Peers other than eager and torch.compile, by the names that the operator declares."""
     check: Callable[[Sample, Tensors], "Verdict"] | None = None
     """Judges the result of `Sample.run`, where comparing it with `eager` in float64 will not do."""
+    peer_check: Callable[[Sample, Tensors], "Verdict"] | None = None
+    """Takes the place of `check` for the peers."""
 
     def sample(self, train: bool) -> Sample:
         if not train:

@@ -6,6 +6,7 @@ against them.
 """
 
 from ridgeline.reference.activations import bias_add, geglu, gelu, silu, swiglu
+from ridgeline.reference.hyper_connections import mhc_head, mhc_post, mhc_pre, norm_fn
 from ridgeline.reference.losses import cross_entropy
 from ridgeline.reference.norms import add_rms_norm, group_norm, layer_norm, rms_norm
 from ridgeline.reference.random import draw_seed, dropout, seeded_dropout
@@ -23,6 +24,10 @@ __all__ = [
     "group_norm",
     "layer_norm",
     "log_softmax",
+    "mhc_head",
+    "mhc_post",
+    "mhc_pre",
+    "norm_fn",
     "rms_norm",
     "rope",
     "seeded_dropout",

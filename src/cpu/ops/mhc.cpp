@@ -1,0 +1,10 @@
+#include "cpu/tokens.h"
+#include "ops/mhc_post.h"
+#include "ops/mhc_pre.h"
+
+RL_IMPLEMENT(rl::cpu::Device, mhc_pre);
+RL_IMPLEMENT(rl::cpu::Device, mhc_pre_backward);
+RL_IMPLEMENT(rl::cpu::Device, mhc_post);
+RL_IMPLEMENT(rl::cpu::Device, mhc_post_backward);
+RL_IMPLEMENT(rl::cpu::Device, mhc_head);
+RL_IMPLEMENT(rl::cpu::Device, mhc_head_backward);

@@ -1,0 +1,238 @@
+// The product of a residual and a few float32 rows, and its gradients, in register tiles.
+#include <algorithm>
+
+#include "cpu/tokens.h"
+
+namespace rl::cpu {
+namespace {
+
+constexpr bool kManyRegisters = kLanes == 16;
+
+// A run of one stream's columns.
+struct Slice {
+  int stream;
+  int64_t first;
+  int64_t width;
+};
+
+// Cuts each stream evenly, by its width alone.
+struct Slicing {
+  int64_t width;
+  int64_t per_stream;
+  int64_t slice_width;
+  int64_t count;
+
+  Slicing(const Projection& p, int64_t widest, int64_t multiple)
+      : width(p.width),
+        per_stream(ceil_div(width, widest)),
+        slice_width(round_up(ceil_div(width, std::max<int64_t>(per_stream, 1)), multiple)),
+        count(per_stream * p.streams) {}
+
+  Slice operator[](int64_t index) const {
+    const int64_t first = index % per_stream * slice_width;
+    return {static_cast<int>(index / per_stream), first, std::min(slice_width, width - first)};
+  }
+};
+
+// Calls f(at, count, lanes) over a slice of a token, and prefetches that of a later one.
+void read_residual(const Projection& p, int64_t token, int64_t ahead, Slice slice, auto f) {
+  with_float_type(p.dtype, [&]<class T>() {
+    const T* x = p.residual.row<T>(token, slice.stream) + slice.first;
+    const T* later = p.residual.row<T>(std::min(token + ahead, p.tokens - 1), slice.stream) + slice.first;
+    each_vector(0, slice.width, [&](int64_t at, auto count) {
+      __builtin_prefetch(later + at, 0, 2);
+      f(at, count, read(x + at, count));
+    });
+  });
+}
+
+Lanes read_weight(const Projection& p, Slice slice, int64_t at, auto count) {
+  return read_any(p.weight.row(0, slice.stream), p.weight_dtype, slice.first + at, count);
+}
+
+// Forward: a tile of tokens, widened into L1, meets the rows of fn as they stream from L2.
+constexpr int kTileTokens = kManyRegisters ? 6 : 3;
+constexpr int kTileOutputs = 4;
+constexpr int64_t kWidestSlice = kManyRegisters ? 1536 : 2048;
+constexpr int64_t kWidenedPitch = kWidestSlice + 16;
+
+template <int kTokens>
+[[gnu::flatten]] void project_tile(const Projection& p, Slice slice, int64_t token, float* widened, float* sums) {
+  const int pitch = p.outputs + 1;
+  for (int t = 0; t < kTokens; ++t) {
+    Lanes squares = 0.f;
+    Lanes other_squares = 0.f;  // halves the chain of dependent sums
+    read_residual(p, token + t, kTokens, slice, [&](int64_t at, auto count, Lanes x) {
+      squares = std::exchange(other_squares, fma(x, x, squares));
+      write(p.weight ? x * read_weight(p, slice, at, count) : x, widened + t * kWidenedPitch + at, Whole{});
+    });
+    sums[t * pitch + p.outputs] = sum_of_lanes(squares + other_squares);
+  }
+  for (int first = 0; first < p.outputs; first += kTileOutputs) {
+    const float* rows[kTileOutputs];
+    Lanes dots[kTokens][kTileOutputs];
+    for (int j = 0; j < kTileOutputs; ++j) {
+      rows[j] = p.fn.row<float>(std::min(first + j, p.outputs - 1), slice.stream) + slice.first;
+      for (auto& of_token : dots) of_token[j] = 0.f;
+    }
+    each_vector(0, slice.width, [&](int64_t at, auto count) {
+      Lanes x[kTokens];
+      for (int t = 0; t < kTokens; ++t) x[t] = read(widened + t * kWidenedPitch + at, Whole{});
+#pragma GCC unroll 8
+      for (int j = 0; j < kTileOutputs; ++j) {
+        const Lanes w = read(rows[j] + at, count);
+#pragma GCC unroll 8
+        for (int t = 0; t < kTokens; ++t) dots[t][j] = fma(x[t], w, dots[t][j]);
+      }
+    });
+#pragma GCC unroll 8
+    for (int t = 0; t < kTokens; ++t)
+#pragma GCC unroll 8
+      for (int j = 0; j < kTileOutputs; ++j)
+        if (first + j < p.outputs) sums[t * pitch + first + j] = sum_of_lanes(dots[t][j]);
+  }
+}
+
+// Backward: both gradients are products of the table with rows of kPanel floats.
+constexpr int kTileRows = 6;
+constexpr int kTileVectors = kManyRegisters ? 4 : 2;
+constexpr int64_t kTileWidth = kTileVectors * kLanes;
+constexpr int64_t kPanel = 256;
+constexpr int64_t kPanelTokens = 24;
+
+struct Strided {
+  const float* data;
+  int64_t row_step;
+  int64_t inner_step;
+};
+
+// Gives sink(row, at, lanes) the sum over k of a[row, k] * panel[k, at].
+void multiply(Strided a, int64_t rows, int64_t inner, const float* panel, int64_t width, auto sink) {
+  for (int64_t at = 0; at < width; at += kTileWidth) {
+    for (int64_t first = 0; first < rows; first += kTileRows) {
+      const float* from[kTileRows];
+      Lanes sums[kTileRows][kTileVectors];
+      for (int r = 0; r < kTileRows; ++r) {
+        from[r] = a.data + std::min(first + r, rows - 1) * a.row_step;
+        std::fill_n(sums[r], kTileVectors, Lanes(0.f));
+      }
+      for (int64_t k = 0; k < inner; ++k) {
+#pragma GCC unroll 8
+        for (int r = 0; r < kTileRows; ++r)
+#pragma GCC unroll 8
+          for (int v = 0; v < kTileVectors; ++v)
+            sums[r][v] =
+                fma(read(panel + k * kPanel + at + v * kLanes, Whole{}), from[r][k * a.inner_step], sums[r][v]);
+      }
+#pragma GCC unroll 8
+      for (int r = 0; r < kTileRows; ++r)
+#pragma GCC unroll 8
+        for (int v = 0; v < kTileVectors; ++v)
+          if (first + r < rows) sink(first + r, at + v * kLanes, sums[r][v]);
+    }
+  }
+}
+
+void write_residual_grad(const Projection& p, const Pullback& pullback, Slice slice, int64_t token, const float* x,
+                         const float* product) {
+  with_float_type(p.dtype, [&]<class T>() {
+    const Lanes pull = pullback.of(token)[Pullback::kPull];
+    const T* mixed = pullback.mixed_grad ? pullback.mixed_grad.row<T>(token) + slice.first : nullptr;
+    const Lanes gate = mixed != nullptr ? pullback.of(token)[Pullback::kGates + slice.stream] : 0.f;
+    T* to = pullback.residual_grad.row<T>(token, slice.stream) + slice.first;
+    each_vector(0, slice.width, [&](int64_t at, auto count) {
+      const Lanes grad = fma(read(x + at, Whole{}), pull, read(product + at, Whole{}));
+      write(mixed != nullptr ? fma(read(mixed + at, count), gate, grad) : grad, to + at, count);
+    });
+  });
+}
+
+[[gnu::flatten]] void pull_back_slice(const Projection& p, const Pullback& pullback, Slice slice, int64_t begin,
+                                      int64_t end, float* partial) {
+  const int64_t floats = 2 * (p.outputs + kPanelTokens) * kPanel;
+  float* fn = Scratch::of_this_thread().take<float>(0, floats);
+  std::fill_n(fn, floats, 0.f);
+  float* sums = fn + p.outputs * kPanel;
+  float* x = sums + p.outputs * kPanel;
+  float* product = x + kPanelTokens * kPanel;
+  for (int j = 0; j < p.outputs; ++j) {
+    each_vector(0, slice.width, [&](int64_t at, auto count) {
+      const Lanes w = read(p.fn.row<float>(j, slice.stream) + slice.first + at, count);
+      write(p.weight ? w * read_weight(p, slice, at, count) : w, fn + j * kPanel + at, Whole{});
+    });
+  }
+  for (int64_t token = begin; token < end; token += kPanelTokens) {
+    const int64_t tokens = std::min(kPanelTokens, end - token);
+    for (int64_t t = 0; t < tokens; ++t)
+      read_residual(p, token + t, kPanelTokens, slice,
+                    [&](int64_t at, auto /*count*/, Lanes lanes) { write(lanes, x + t * kPanel + at, Whole{}); });
+    const float* factors = pullback.of(token) + Pullback::kFactors;
+    if (pullback.needs_sums) {
+      multiply({factors, 1, pullback.pitch}, p.outputs, tokens, x, slice.width, [&](int64_t j, int64_t at, Lanes sum) {
+        write(read(sums + j * kPanel + at, Whole{}) + sum, sums + j * kPanel + at, Whole{});
+      });
+    }
+    multiply({factors, pullback.pitch, 1}, tokens, p.outputs, fn, slice.width,
+             [&](int64_t t, int64_t at, Lanes sum) { write(sum, product + t * kPanel + at, Whole{}); });
+    for (int64_t t = 0; t < tokens; ++t)
+      write_residual_grad(p, pullback, slice, token + t, x + t * kPanel, product + t * kPanel);
+  }
+  if (!pullback.needs_sums) return;
+  for (int j = 0; j < p.outputs; ++j)
+    std::copy_n(sums + j * kPanel, slice.width, partial + (j * p.streams + slice.stream) * p.width + slice.first);
+}
+
+}  // namespace
+
+bool project(Device& device, const Projection& p, const Normalize& normalize, const Mixing& /*mixing*/) {
+  const Slicing slices(p, kWidestSlice, kLanes);
+  const int64_t pitch = p.outputs + 1;
+  const int64_t tiles = ceil_div(p.tokens, kTileTokens);
+  float* sums = device.allocate<float>(slices.count * p.tokens * pitch);
+  device.log("projection in ", slices.count, " slices");
+  device.parallel_for(slices.count * tiles, tiles * p.streams * p.width * pitch, [&](int64_t begin, int64_t end) {
+    float* widened = Scratch::of_this_thread().take<float>(0, kTileTokens * kWidenedPitch);
+    for (int64_t task = begin; task < end; ++task) {
+      const int64_t slice = task / tiles;
+      int64_t token = task % tiles * kTileTokens;
+      const auto sums_of = [&] { return sums + (slice * p.tokens + token) * pitch; };
+      if (token + kTileTokens <= p.tokens) {
+        project_tile<kTileTokens>(p, slices[slice], token, widened, sums_of());
+        continue;
+      }
+      for (; token + 2 <= p.tokens; token += 2) project_tile<2>(p, slices[slice], token, widened, sums_of());
+      if (token < p.tokens) project_tile<1>(p, slices[slice], token, widened, sums_of());
+    }
+  });
+  device.parallel_for(p.tokens, slices.count * p.tokens * pitch, [&](int64_t begin, int64_t end) {
+    for (int64_t token = begin; token < end; ++token) {
+      float totals[kMaxOutputs + 1] = {};
+      for (int64_t slice = 0; slice < slices.count; ++slice)
+        for (int j = 0; j < pitch; ++j) totals[j] += sums[(slice * p.tokens + token) * pitch + j];
+      for (int j = 0; j < pitch; ++j) normalize(token, j, totals[j], totals[p.outputs]);
+    }
+  });
+  return false;
+}
+
+PartialSums project_backward(Device& device, const Projection& p, const Pullback& pullback) {
+  // The parts follow from the shape alone, so that the thread count does not change the bits.
+  constexpr int64_t kEnoughTasks = 64;
+  constexpr int64_t kLeastTokens = 10 * kPanelTokens;
+  const Slicing slices(p, kPanel, kTileWidth);
+  const int64_t parts = std::clamp<int64_t>(p.tokens / kLeastTokens, 1, ceil_div(kEnoughTasks, slices.count));
+  const int64_t part_size = pullback.needs_sums ? p.outputs * p.streams * p.width : 0;
+  float* sums = device.allocate<float>(parts * part_size);
+  device.log("projection's gradients in ", slices.count, " slices and ", parts, " parts");
+  const int64_t work = (p.tokens + kPanelTokens) * p.streams * p.width * 4;
+  device.parallel_for(parts * slices.count, work, [&](int64_t begin, int64_t end) {
+    for (int64_t task = begin; task < end; ++task) {
+      const int64_t part = task / slices.count;
+      pull_back_slice(p, pullback, slices[task % slices.count], p.tokens * part / parts, p.tokens * (part + 1) / parts,
+                      sums + part * part_size);
+    }
+  });
+  return {sums, parts};
+}
+
+}  // namespace rl::cpu

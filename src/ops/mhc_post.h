@@ -1,0 +1,164 @@
+// The end of a hyper-connection: mixes the streams with each other and with the layer's output.
+#pragma once
+
+#include "ops/norm_fn.h"
+
+namespace rl {
+
+// Calls body<kSide>() with a bound on the stream count, which sizes the arrays in registers.
+void with_stream_bound(int64_t streams, auto&& body) {
+  if (streams <= 4) return body.template operator()<4>();
+  body.template operator()<kMaxStreams>();
+}
+
+template <int kSide>
+RL_FN void each_stream(int streams, auto f) {
+  RL_UNROLL
+  for (int i = 0; i < kSide; ++i)
+    if (i < streams) f(i);
+}
+
+// A token's inputs to mhc_post, in which the layer's output counts as stream kSide.
+template <class T, int kSide>
+struct PostInputs {
+  TokenView layer_output;
+  TokenView residual;
+  TokenView post;
+  TokenView comb;
+  int streams;
+
+  RL_FN void each_source(auto f) const {
+    f(kSide);
+    each_stream<kSide>(streams, f);
+  }
+  RL_FN T* source(int64_t token, int i) const {
+    return i == kSide ? layer_output.row<T>(token) : residual.row<T>(token, i);
+  }
+  RL_FN void read_mix(int64_t token, float (&mix)[kSide + 1][kSide]) const {
+    each_source([&](int i) {
+      each_stream<kSide>(streams, [&](int j) { mix[i][j] = i == kSide ? post.at(token, j) : comb.at(token, i, j); });
+    });
+  }
+};
+
+template <class T, int kSide>
+struct MhcPost {
+  PostInputs<T, kSide> in;
+  TokenView output;
+
+  RL_FN void operator()(auto& team, int64_t token) const {
+    float mix[kSide + 1][kSide] = {};
+    in.read_mix(token, mix);
+    team.each([&](auto at) {
+      decltype(at.read(in.source(0, 0))) x[kSide + 1] = {};
+      in.each_source([&](int i) { x[i] = at.read(in.source(token, i)); });
+      each_stream<kSide>(in.streams, [&](int j) {
+        auto sum = x[kSide] * mix[kSide][j];
+        each_stream<kSide>(in.streams, [&](int i) { sum = fma(x[i], mix[i][j], sum); });
+        at.write(sum, output.row<T>(token, j));
+      });
+    });
+  }
+};
+
+template <class T, int kSide>
+struct MhcPostBackward {
+  static constexpr bool kSums = true;
+  PostInputs<T, kSide> in;
+  PostInputs<T, kSide> grads;
+  TokenView output_grad;
+
+  RL_FN void operator()(auto& team, int64_t token) const {
+    float mix[kSide + 1][kSide] = {};
+    in.read_mix(token, mix);
+    const auto on_columns = [&](auto at, auto add) {
+      using Lanes = decltype(at.read(in.source(0, 0)));
+      Lanes g[kSide] = {};
+      Lanes x[kSide + 1] = {};
+      each_stream<kSide>(in.streams, [&](int j) { g[j] = at.read(output_grad.row<T>(token, j)); });
+      in.each_source([&](int i) { x[i] = at.read(in.source(token, i)); });
+      in.each_source([&](int i) {
+        Lanes sum = 0.f;
+        each_stream<kSide>(in.streams, [&](int j) {
+          add(i * kSide + j, x[i], g[j]);
+          sum = fma(g[j], mix[i][j], sum);
+        });
+        at.write(sum, grads.source(token, i));
+      });
+    };
+    team.dots(Count<(kSide + 1) * kSide>{}, on_columns, [&](int index, float total) {
+      const int i = index / kSide;
+      const int j = index % kSide;
+      if (j < in.streams && i == kSide) grads.post.at(token, j) = total;
+      if (j < in.streams && i < in.streams) grads.comb.at(token, i, j) = total;
+    });
+  }
+};
+
+// The four inputs of mhc_post, or their gradients, or the results of mhc_pre.
+inline void check_mix(const Tensor& residual, const Tensor& layer, const Tensor& post, const Tensor& comb) {
+  const int64_t streams = residual.size(-2);
+  check_shape(layer, TokenShape(residual, 2, {residual.size(-1)}));
+  check_same_dtype(layer, residual);
+  check_float32(post, TokenShape(residual, 2, {streams}));
+  check_float32(comb, TokenShape(residual, 2, {streams, streams}));
+}
+
+template <class T, int kSide>
+PostInputs<T, kSide> read_post_inputs(auto& device, const Tensor& layer_output, const Tensor& residual,
+                                      const Tensor& post, const Tensor& comb) {
+  return {read_lanes(device, layer_output, 1), read_lanes(device, residual, 2), read_scalars(device, post),
+          read_scalars(device, comb, 2), static_cast<int>(residual.size(-2))};
+}
+
+// Calls body<T, kSide>() for a residual.
+void with_stream_types(const Tensor& residual, auto&& body) {
+  with_float_type(residual.dtype, [&]<class T>() {
+    with_stream_bound(residual.size(-2), [&]<int kSide>() { body.template operator()<T, kSide>(); });
+  });
+}
+
+void mhc_post(auto& device, Tensor layer_output, Tensor residual, Tensor post, Tensor comb, Tensor output) {
+  check_tensors({layer_output.required("layer_output"), residual.required("residual"), post.required("post"),
+                 comb.required("comb")},
+                {output.required("output")});
+  check_residual(residual);
+  check_mix(residual, layer_output, post, comb);
+  check_like(output, residual);
+  check_disjoint(output, comb);
+  if (output.empty()) return;
+  const Staged y(device, output, 2, Access::kLanes);
+  with_stream_types(residual, [&]<class T, int kSide>() {
+    const MhcPost<T, kSide> program{read_post_inputs<T, kSide>(device, layer_output, residual, post, comb), y.view()};
+    run_tokens(device, program, token_count(residual), residual.size(-1));
+  });
+  y.finish(device);
+}
+
+void mhc_post_backward(auto& device, Tensor output_grad, Tensor layer_output, Tensor residual, Tensor post, Tensor comb,
+                       Tensor layer_output_grad, Tensor residual_grad, Tensor post_grad, Tensor comb_grad) {
+  check_apart({output_grad.required("output_grad"), layer_output.required("layer_output"),
+               residual.required("residual"), post.required("post"), comb.required("comb")},
+              {layer_output_grad.required("layer_output_grad"), residual_grad.required("residual_grad"),
+               post_grad.required("post_grad"), comb_grad.required("comb_grad")});
+  check_residual(residual);
+  check_mix(residual, layer_output, post, comb);
+  check_mix(residual, layer_output_grad, post_grad, comb_grad);
+  check_like(output_grad, residual);
+  check_like(residual_grad, residual);
+  const Staged grads[] = {{device, layer_output_grad, 1, Access::kLanes},
+                          {device, residual_grad, 2, Access::kLanes},
+                          {device, post_grad, 1, Access::kScalars},
+                          {device, comb_grad, 2, Access::kScalars}};
+  with_stream_types(residual, [&]<class T, int kSide>() {
+    const auto in = read_post_inputs<T, kSide>(device, layer_output, residual, post, comb);
+    const MhcPostBackward<T, kSide> program{
+        in,
+        {grads[0].view(), grads[1].view(), grads[2].view(), grads[3].view(), in.streams},
+        read_lanes(device, output_grad, 2)};
+    run_tokens(device, program, token_count(residual), residual.size(-1));
+  });
+  for (const Staged& grad : grads) grad.finish(device);
+}
+
+}  // namespace rl

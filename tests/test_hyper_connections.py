@@ -1,0 +1,149 @@
+"""What the conformance suite does not say about mHC: the module, training, and the edges of the shapes."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import ridgeline
+from conformance.accuracy import assert_accurate, same_bits
+from ridgeline import reference
+from ridgeline._library import native
+from ridgeline.nn import HyperConnection
+
+HIDDEN, STREAMS, VOCABULARY = 32, 4, 11
+
+
+class Attention(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.qkv = torch.nn.Linear(HIDDEN, 3 * HIDDEN, bias=False)
+
+    def forward(self, x):
+        return F.scaled_dot_product_attention(*self.qkv(x).chunk(3, -1), is_causal=True)
+
+
+class Transformer(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        nn = torch.nn
+        self.embedding = nn.Embedding(VOCABULARY, HIDDEN)
+        mlp = nn.Sequential(nn.Linear(HIDDEN, 64), nn.GELU(), nn.Linear(64, HIDDEN))
+        self.layers = nn.ModuleList(nn.Sequential(nn.RMSNorm(HIDDEN), layer) for layer in (Attention(), mlp))
+        self.connections = nn.ModuleList(HyperConnection(HIDDEN, norm_weight=weighted) for weighted in (False, True))
+        self.head = nn.ParameterList((torch.randn(STREAMS, STREAMS * HIDDEN) / 10, torch.ones(1), torch.zeros(STREAMS)))
+        self.output = nn.Linear(HIDDEN, VOCABULARY)
+
+    def forward(self, tokens):
+        residual = self.embedding(tokens).unsqueeze(-2).expand(-1, -1, STREAMS, -1)
+        for connection, layer in zip(self.connections, self.layers, strict=True):
+            residual = connection(residual, layer)
+        return self.output(ridgeline.mhc_head(residual, *self.head))
+
+
+def train(model, tokens):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+    losses = []
+    for _ in range(30):
+        loss = F.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.detach())
+    return torch.stack(losses)
+
+
+def test_a_transformer_with_mhc_trains_as_on_the_reference(device, monkeypatch):
+    torch.manual_seed(0)
+    tokens = ((torch.arange(13) * torch.randint(1, 3, (6, 1)) + torch.arange(6)[:, None]) % VOCABULARY).to(device)
+    start = Transformer().to(device)
+    ours, theirs = copy.deepcopy(start), copy.deepcopy(start)
+    losses = train(ours, tokens)
+    for name in ("mhc_pre", "mhc_post", "mhc_head"):
+        monkeypatch.setattr(ridgeline, name, getattr(reference, name))
+    torch.testing.assert_close(losses, train(theirs, tokens), rtol=1e-4, atol=0)
+    assert losses[-1] < losses[0] / 2
+    for (name, first), got, expected in zip(
+        start.named_parameters(), ours.parameters(), theirs.parameters(), strict=True
+    ):
+        assert (got - expected).norm() < 0.01 * (expected - first).norm(), name
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_mhc_module_in_half_precision(device, autocast):
+    """Either everything is cast down, or autocast gives a bf16 layer output to a float32 residual."""
+    torch.manual_seed(0)
+    dtype = torch.float32 if autocast else torch.bfloat16
+    connection = HyperConnection(HIDDEN, 2, device=device).to(dtype)
+    layer = torch.nn.Linear(HIDDEN, HIDDEN, device=device, dtype=dtype)
+    residual = torch.randn(5, 2, HIDDEN, device=device, dtype=dtype)
+    with torch.autocast(device, torch.bfloat16, enabled=autocast):
+        result = connection(residual, layer)
+        layer_input, post, comb = connection.pre(residual)
+        expected = reference.mhc_post(layer(layer_input), residual.double(), post.double(), comb.double())
+    assert result.dtype == dtype
+    assert_accurate(result, expected)
+    result.square().sum().backward()
+    assert all(p.grad.dtype == dtype and p.grad.any() for p in connection.parameters())
+
+
+@pytest.mark.parametrize("streams", range(1, 9))
+@pytest.mark.parametrize("tokens", [(), (3,), (1, 2, 1, 1, 3, 1)])
+def test_mhc_with_any_stream_count_and_rank(device, streams, tokens):
+    torch.manual_seed(0)
+    connection = HyperConnection(20, streams, device=device)
+    torch.nn.init.ones_(connection.scale)
+    residual = torch.randn(*tokens, streams, 20, device=device, requires_grad=True)
+    results = connection(residual, torch.sin), copy.deepcopy(connection).double()(residual.double(), torch.sin)
+    ours, truth = ((result.float(), *torch.autograd.grad(result.square().sum(), residual)) for result in results)
+    torch.testing.assert_close(ours, truth, rtol=0, atol=5e-5 * float(truth[1].abs().max()))
+
+
+def test_mhc_of_zero_width(device):
+    residual = torch.ones(3, 4, 0, device=device, requires_grad=True)
+    post, comb = (torch.ones(shape, device=device, requires_grad=True) for shape in ((3, 4), (3, 4, 4)))
+    assert ridgeline.norm_fn(residual, torch.ones(24, 0, device=device)).isnan().all()
+    ridgeline.mhc_post(residual[:, 0], residual, post, comb).sum().backward()
+    assert not post.grad.any() and not comb.grad.any()
+
+
+def test_norm_fn_keeps_its_bound_when_all_terms_have_one_sign(device):
+    """Truncating accumulators drift here, over the width and over the tokens."""
+    torch.manual_seed(0)
+    tokens = 4096 if device == "cuda" else 8
+    operands = torch.rand(tokens, 4, 7168, device=device).bfloat16(), torch.rand(24, 4 * 7168, device=device)
+
+    def run(function, residual, fn):
+        y = function(residual, fn.requires_grad_())
+        return y.detach(), *torch.autograd.grad(y.sum(), fn)
+
+    truth = run(reference.norm_fn, *(operand.double() for operand in operands))
+    for result, exact in zip(run(ridgeline.norm_fn, *operands), truth, strict=True):
+        assert (result - exact).norm() < 2e-5 * exact.norm()
+
+
+@pytest.mark.parametrize("width", [1280, 7168])
+def test_mhc_decoding_has_the_bits_of_prefill(device, width):
+    torch.manual_seed(0)
+    connection = HyperConnection(width, device=device)
+    torch.nn.init.ones_(connection.scale)
+    residual = torch.randn(4099 if device == "cuda" else 41, 4, width, device=device, dtype=torch.bfloat16)
+
+    def run(part):
+        return ridgeline.norm_fn(part, connection.fn), *connection.pre(part)
+
+    whole = run(residual)
+    for tokens in (1, 13, 40, 128):
+        assert all(same_bits(few, many[-tokens:]) for few, many in zip(run(residual[-tokens:]), whole, strict=True))
+
+
+def test_mhc_in_c_needs_no_saved_tensor(device):
+    torch.manual_seed(0)
+    connection = HyperConnection(40, device=device).requires_grad_(False)
+    residual = torch.randn(5, STREAMS, 40, device=device)
+    expected = ridgeline.norm_fn(residual, connection.fn), *connection.pre(residual)
+    y, *mixed = results = [torch.zeros_like(result) for result in expected]
+    native.norm_fn(residual, connection.fn, None, 1e-6, y, None)
+    native.mhc_pre(residual, *connection.parameters(), None, 1e-6, 1e-6, 2.0, 20, *mixed, None)
+    assert all(map(same_bits, results, expected))
