@@ -187,7 +187,7 @@ class GroupRun {
       const auto measured = pass.measure(run, coefficients(unit, channel, count));
       float lanes[3][kLanes] = {};
       for (int i = 0; i < 3; ++i) write(measured[i], lanes[i], Whole{});
-      for (int lane = 0; lane < (kChannelsLast ? count : 1); ++lane) {
+      for (int lane = 0; lane < (kChannelsLast ? std::min<int>(count, kLanes) : 1); ++lane) {
         const Sums sums = Pass::widen(run.count(), several(lanes[0][lane], lanes[1][lane], lanes[2][lane]));
         firsts[channel + lane] += sums.first;
         seconds[channel + lane] += sums.second;
