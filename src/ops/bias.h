@@ -5,6 +5,7 @@
 
 #include "core/checks.h"
 #include "math/activations.h"
+#include "ridgeline/activations.h"
 
 namespace rl {
 

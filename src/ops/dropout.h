@@ -5,6 +5,7 @@
 
 #include "core/checks.h"
 #include "math/program.h"
+#include "ridgeline/dropout.h"
 
 namespace rl {
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "core/call.h"
-#include "ridgeline/ridgeline.h"
 
 namespace rl {
 

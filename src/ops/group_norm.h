@@ -5,6 +5,7 @@
 #include "math/activations.h"
 #include "math/groups.h"
 #include "ops/copy.h"
+#include "ridgeline/group_norm.h"
 
 namespace rl {
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/staged.h"
+#include "ridgeline/hyper_connections.h"
 
 namespace rl {
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/checks.h"
+#include "ridgeline/norms.h"
 
 namespace rl {
 

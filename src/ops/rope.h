@@ -4,6 +4,7 @@
 #include "core/checks.h"
 #include "core/overlap.h"
 #include "ops/copy.h"
+#include "ridgeline/rope.h"
 
 namespace rl {
 

@@ -4,6 +4,7 @@
 #include "core/checks.h"
 #include "math/lanes.h"
 #include "math/program.h"
+#include "ridgeline/softmax.h"
 
 namespace rl {
 
