@@ -8,6 +8,7 @@
 #include "ridgeline/group_norm.h"
 #include "ridgeline/hyper_connections.h"
 #include "ridgeline/losses.h"
+#include "ridgeline/mx.h"
 #include "ridgeline/norms.h"
 #include "ridgeline/rope.h"
 #include "ridgeline/softmax.h"

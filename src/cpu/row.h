@@ -86,6 +86,14 @@ class Row {
     return dense(row);
   }
 
+  // For sinks: a row rounded to T, in scratch memory.
+  template <class T>
+  std::span<const T> stage(auto f, auto... values) {
+    T* row = scratch_.take<T>(next_slot_++, width_);
+    each([&](int64_t at, auto count) { write(f(values(at, count)...), row + at, count); });
+    return {row, static_cast<size_t>(width_)};
+  }
+
   template <class T>
   void store_pair(Ref<Out<T>> first, Ref<Out<T>> second, auto f, auto... values) const {
     each([&](int64_t at, auto count) {

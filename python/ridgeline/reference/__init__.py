@@ -8,6 +8,7 @@ against them.
 from ridgeline.reference.activations import bias_add, geglu, gelu, silu, swiglu
 from ridgeline.reference.hyper_connections import mhc_head, mhc_post, mhc_pre, norm_fn
 from ridgeline.reference.losses import cross_entropy
+from ridgeline.reference.mx import mx_dequantize, mx_fake_quantize, mx_quantize, rms_norm_mx, swiglu_mx
 from ridgeline.reference.norms import add_rms_norm, group_norm, layer_norm, rms_norm
 from ridgeline.reference.random import draw_seed, dropout, seeded_dropout
 from ridgeline.reference.rotary import rope
@@ -27,11 +28,16 @@ __all__ = [
     "mhc_head",
     "mhc_post",
     "mhc_pre",
+    "mx_dequantize",
+    "mx_fake_quantize",
+    "mx_quantize",
     "norm_fn",
     "rms_norm",
+    "rms_norm_mx",
     "rope",
     "seeded_dropout",
     "silu",
     "softmax",
     "swiglu",
+    "swiglu_mx",
 ]

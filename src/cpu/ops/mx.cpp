@@ -1,0 +1,8 @@
+#include "ops/mx.h"
+
+#include "cpu/engines.h"
+#include "cpu/mx.h"
+
+RL_IMPLEMENT(rl::cpu::Device, mx_quantize);
+RL_IMPLEMENT(rl::cpu::Device, mx_dequantize);
+RL_IMPLEMENT(rl::cpu::Device, mx_tensor_scale);

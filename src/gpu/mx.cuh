@@ -1,0 +1,22 @@
+// The GPU's schedules for MX. mx.cu instantiates them for the three float types.
+#pragma once
+
+#include "gpu/device.cuh"
+#include "ops/mx_blocks.h"
+
+namespace rl::gpu {
+
+template <class T>
+void quantize_blocks(Device& device, const mx::Codec& codec, const mx::Blocks& blocks, mx::Slabs<const T> input);
+
+template <class T>
+void dequantize_blocks(Device& device, const mx::Codec& codec, const mx::Blocks& blocks, T* output);
+
+template <class T>
+void find_tensor_scale(Device& device, const T* input, int64_t count, float* tensor_scale);
+
+inline void clear_bytes(Device& device, uint8_t* bytes, int64_t count) {
+  check(cudaMemsetAsync(bytes, 0, count, device.stream()));
+}
+
+}  // namespace rl::gpu

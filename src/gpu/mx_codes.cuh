@@ -1,0 +1,191 @@
+// One thread's adjacent MX elements: their largest magnitude, their codes, and how those move.
+#pragma once
+
+#include "gpu/pack.cuh"
+#include "gpu/vendor_mx.cuh"
+#include "math/mx.h"
+#include "math/program.h"
+
+namespace rl::gpu {
+
+template <int kCount>
+RL_FN void repeat(auto body) {
+  RL_UNROLL
+  for (int i = 0; i < kCount; ++i) body(i);
+}
+
+// A word of magnitudes, as the bits of the largest one as a float.
+template <class T>
+RL_FN int32_t amax_of_word(uint32_t word) {
+  if constexpr (sizeof(T) == 2)
+    word = __float_as_uint(widen_half(larger_magnitudes(word, __byte_perm(word, 0, 0x1032), T{}), false, T{}));
+  return word & mx::kMagnitude;
+}
+
+template <class T, int N>
+RL_FN int32_t amax_of(const Pack<T, N>& pack) {
+  uint32_t word = pack.word[0];
+  repeat<Pack<T, N>::kWords - 1>([&](int i) { word = larger_magnitudes(word, pack.word[i + 1], T{}); });
+  return amax_of_word<T>(word);
+}
+
+// Over each aligned group of `lanes` lanes, a power of two. The whole warp must call it.
+RL_FN int32_t amax_of_lanes(int32_t amax, int lanes) {
+#pragma unroll 1
+  for (int step = 1; step < lanes; step *= 2) amax = ::max(amax, shuffle_xor(amax, step));
+  return amax;
+}
+
+// N codes, a byte each in registers. In memory, `at` counts elements and 4-bit codes are packed.
+template <int N>
+struct Codes {
+  static constexpr int kWords = N / 4;
+  uint32_t word[kWords];
+
+  RL_FN int32_t operator[](int i) const { return __byte_perm(word[i / 4], 0, 0x4440 + i % 4); }
+
+  // `at` and the address of `data` are multiples of N.
+  RL_FN void write(uint8_t* data, auto at, bool nibbles) const {
+    if (!nibbles) return store(data + at, *this);
+    uint32_t packed[(kWords + 1) / 2];
+    repeat<(kWords + 1) / 2>(
+        [&](int i) { packed[i] = __byte_perm(paired(2 * i), paired((2 * i + 1) % kWords), 0x6420); });
+    if constexpr (N == 4) *reinterpret_cast<uint16_t*>(data + (at >> 1)) = packed[0];
+    if constexpr (N == 8) *reinterpret_cast<uint32_t*>(data + (at >> 1)) = packed[0];
+    if constexpr (N == 16) *reinterpret_cast<uint2*>(data + (at >> 1)) = {packed[0], packed[1]};
+  }
+
+  // The first `count`, to any address.
+  RL_FN void scatter(uint8_t* data, int64_t at, bool nibbles, int count) const {
+    if (count >= N && ((reinterpret_cast<uintptr_t>(data) | at) & (N - 1)) == 0) return write(data, at, nibbles);
+    if (nibbles) {
+      repeat<N / 2>([&](int i) {
+        if (2 * i < count) data[(at >> 1) + i] = paired(i / 2) >> i % 2 * 16;
+      });
+    } else {
+      repeat<N>([&](int i) {
+        if (i < count) data[at + i] = word[i / 4] >> i % 4 * 8;
+      });
+    }
+  }
+
+  // These two leave a neighbour in the high half of some 4-bit codes.
+  RL_FN static Codes read(const uint8_t* data, int64_t at, bool nibbles) {
+    static_assert(N == 8);
+    if (nibbles) return unpaired(*reinterpret_cast<const uint32_t*>(data + (at >> 1)));
+    const uint2 both = *reinterpret_cast<const uint2*>(data + at);
+    return {{both.x, both.y}};
+  }
+
+  RL_FN static Codes gather(const uint8_t* data, int64_t at, bool nibbles, int count) {
+    Codes bytes{};
+    repeat<N>([&](int i) {
+      if (i < count >> nibbles) bytes.word[i / 4] |= uint32_t{data[(at >> nibbles) + i]} << i % 4 * 8;
+    });
+    return nibbles ? unpaired(bytes.word[0]) : bytes;
+  }
+
+ private:
+  RL_FN uint32_t paired(int i) const { return word[i] + (word[i] >> 4); }  // in bytes 0 and 2
+
+  RL_FN static Codes unpaired(uint32_t packed) {
+    return {{__byte_perm(packed, packed >> 4, 0x5140), __byte_perm(packed, packed >> 4, 0x7362)}};
+  }
+
+  RL_FN static void store(uint8_t* to, const Codes& codes) {
+    const uint32_t* word = codes.word;
+    if constexpr (N == 4) *reinterpret_cast<uint32_t*>(to) = word[0];
+    if constexpr (N == 8) *reinterpret_cast<uint2*>(to) = {word[0], word[1]};
+    if constexpr (N == 16) store_global<16>(to, word);
+  }
+};
+
+// Each byte is 0xff if that one of the elements from 4 * quad on is negative.
+template <class T, int N>
+RL_FN uint32_t signs_of(const Pack<T, N>& pack, int quad) {
+  const uint32_t* word = pack.word + quad * sizeof(T);
+  if constexpr (sizeof(T) == 2)
+    return permute_signs(word[0], word[1], 0xfdb9);
+  else
+    return __byte_perm(permute_signs(word[0], word[1], 0xfb), permute_signs(word[2], word[3], 0xfb), 0x5410);
+}
+
+// The codes of several packs; multiplier(k, i) is that of element i of pack k. A multiplier may be 0 only if
+// `any_nan` is set. The choice of a method stays outside the loops. Without kAnyRounding, it is to nearest even.
+template <bool kAnyRounding = true, class T, int N, int kPacks>
+RL_FN Several<Codes<N>, kPacks> encode(const mx::Codec& codec, const Several<Pack<T, N>, kPacks>& packs, bool any_nan,
+                                       auto multiplier) {
+  Several<Codes<N>, kPacks> codes;
+  const auto each_quad = [&](auto body) {
+    repeat<kPacks>([&](int k) { repeat<N / 4>([&](int quad) { codes[k].word[quad] = body(k, quad); }); });
+  };
+  const auto in_hardware = [&](auto e4m3) {
+    each_quad([&](int k, int quad) {
+      const auto scaled = [&](int i) { return packs[k].lanes()[4 * quad + i] * multiplier(k, 4 * quad + i); };
+      return narrow_to_fp8<decltype(e4m3)::value>(scaled(0), scaled(1), scaled(2), scaled(3));
+    });
+  };
+  const auto in_software = [&](const mx::Element& element, rl_mx_rounding rounding) {
+    each_quad([&](int k, int quad) {
+      const auto code = [&](int i) {
+        return element.round(packs[k].lanes()[4 * quad + i], multiplier(k, 4 * quad + i), rounding).code;
+      };
+      const int32_t sizes =
+          __byte_perm(__byte_perm(code(0), code(1), 0x40), __byte_perm(code(2), code(3), 0x40), 0x5410);
+      return element.with_signs<int32_t>(sizes, signs_of(packs[k], quad));
+    });
+  };
+  constexpr mx::Element kE2m1 = mx::element_of(RL_MX_FP4_E2M1);
+  if (kAnyRounding && codec.rounding != RL_MX_NEAREST_EVEN)
+    in_software(codec.element, codec.rounding);
+  else if (kConvertsToFp8 && codec.format == RL_MX_FP8_E4M3)
+    in_hardware(std::true_type{});
+  else if (kConvertsToFp8 && codec.format == RL_MX_FP8_E5M2)
+    in_hardware(std::false_type{});
+  else if (codec.format == RL_MX_FP4_E2M1 || codec.format == RL_MX_NVFP4)
+    in_software(kE2m1,
+                RL_MX_NEAREST_EVEN);  // with the fewest bytes to move, it has the least time for arithmetic
+  else
+    in_software(codec.element, RL_MX_NEAREST_EVEN);
+  if (any_nan) {
+    each_quad([&](int k, int quad) {
+      uint32_t kept = 0;
+      repeat<4>([&](int i) { kept |= multiplier(k, 4 * quad + i) > 0 ? 0xffU << 8 * i : 0; });
+      return codes[k].word[quad] & kept;
+    });
+  }
+  return codes;
+}
+
+// factors(k) are those of pack k.
+template <class T, int N, int kPacks>
+RL_FN Several<Pack<T, N>, kPacks> decode(const mx::Codec& codec, const Several<Codes<N>, kPacks>& codes, auto factors) {
+  Several<Pack<T, N>, kPacks> packs;
+  const auto each_element = [&](auto value) {
+    repeat<kPacks>([&](int k) {
+      packs[k] = Pack<T, N>::of(Lanes<N>::of([&](int i) { return value(codes[k], i); }) * factors(k));
+    });
+  };
+  const auto in_software = [&](const mx::Element& element) {
+    each_element([&](const Codes<N>& own, int i) { return element.decode(own[i]); });
+  };
+  constexpr mx::Element kE2m1 = mx::element_of(RL_MX_FP4_E2M1);
+  if (kConvertsToFp8 && codec.format == RL_MX_FP8_E4M3) {
+    each_element([](const Codes<N>& own, int i) {
+      return widen_half(widen_e4m3(own.word[i / 4] >> i % 4 / 2 * 16), i % 2 == 1, f16{});
+    });
+  } else if (codec.format == RL_MX_FP4_E2M1 || codec.format == RL_MX_NVFP4) {
+    in_software(kE2m1);
+  } else {
+    in_software(codec.element);
+  }
+  return packs;
+}
+
+// Pack::write, also for the 32 bytes of eight floats.
+template <class T, int N>
+RL_FN void write_whole(const Pack<T, N>& pack, T* to) {
+  repeat<Pack<T, N>::kBytes / 16>([&](int i) { store_global<16>(to + i * 16 / sizeof(T), pack.word + 4 * i); });
+}
+
+}  // namespace rl::gpu

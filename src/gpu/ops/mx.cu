@@ -1,0 +1,8 @@
+#include "ops/mx.h"
+
+#include "gpu/engines.cuh"
+#include "gpu/mx.cuh"
+
+RL_IMPLEMENT(rl::gpu::Device, mx_quantize);
+RL_IMPLEMENT(rl::gpu::Device, mx_dequantize);
+RL_IMPLEMENT(rl::gpu::Device, mx_tensor_scale);

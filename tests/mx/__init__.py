@@ -1,0 +1,1 @@
+"""MX quantization, byte for byte."""
