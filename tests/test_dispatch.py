@@ -220,14 +220,14 @@ def test_cross_entropy_survives_a_change_to_its_first_gradient(x, labels):
 
 
 def test_checkpointing(x, labels):
-    def loss(operators):
+    def loss(operators, x):  # checkpoint restores the generators of its arguments' devices only
         return operators.cross_entropy(operators.dropout(x, 0.25), labels)
 
     x.requires_grad_()
     torch.manual_seed(1)
-    ours = torch.autograd.grad(checkpoint(loss, ridgeline, use_reentrant=False), x)
+    ours = torch.autograd.grad(checkpoint(loss, ridgeline, x, use_reentrant=False), x)
     torch.manual_seed(1)
-    assert_close(ours, torch.autograd.grad(loss(reference), x))
+    assert_close(ours, torch.autograd.grad(loss(reference, x), x))
 
 
 def test_other_threads_run_during_a_large_call():

@@ -57,11 +57,15 @@ class ColumnSums {
         const int k = slot / kQuads % Span::kDepth;
         const Span span = span_of(y);
         if (span.count(k) <= 0) continue;
-        float4 total = {};
-        for (int z = 0; z < blockDim.z; ++z)
-          for (int x = 0; x < blockDim.x; ++x)
-            total = plus(total, shared_[slot * threads_in_block() + x + blockDim.x * (y + blockDim.y * z)]);
-        partial(slot / kQuads / Span::kDepth, span.column(k) + slot % kQuads * 4) = total;
+        double total[4] = {};  // a block may hold hundreds of short rows
+        for (int z = 0; z < blockDim.z; ++z) {
+          for (int x = 0; x < blockDim.x; ++x) {
+            const float4 own = shared_[slot * threads_in_block() + x + blockDim.x * (y + blockDim.y * z)];
+            total[0] += own.x, total[1] += own.y, total[2] += own.z, total[3] += own.w;
+          }
+        }
+        partial(slot / kQuads / Span::kDepth, span.column(k) + slot % kQuads * 4) =
+            make_float4(total[0], total[1], total[2], total[3]);
       }
     }
   }

@@ -60,15 +60,12 @@ class Span {
   RL_FN Several<Pack<T, N>, kDepth> read(const std::byte* row, const Operand& operand) const {
     using P = Pack<T, N>;
     Several<P, kDepth> packs;
-    if constexpr (P::kBytes == 16)
-      if (is_turned<P>(operand)) {
-        each_turned<P>(row, operand, [&](int k, const std::byte* column, bool inside) {
-          packs[k] = {};
-          if (inside) load_global_with_line(column, packs[k].word);
-        });
-        each([&](int k) { packs[k] = packs[k].turned_among_lanes(); });
-        return packs;
-      }
+    if (is_turned<P>(operand)) {
+      each_turned<P>(row, operand,
+                     [&](int k, const std::byte* column, bool inside) { packs[k] = P::read(column, inside); });
+      each([&](int k) { packs[k] = packs[k].turned_among_lanes(); });
+      return packs;
+    }
     const std::byte* start = row + first_ * P::kSize;
     const unsigned skew = kAligned ? 0 : reinterpret_cast<uintptr_t>(start) % P::kBytes;
     start -= skew;

@@ -17,7 +17,7 @@ constexpr int kDeepBlockPacks = 2048;  // of each block in a cluster: rms_norm 1
 constexpr int kStreamThreads = 128;    // cross_entropy 4096 128256
 constexpr int kSumThreads = 256;       // rms_norm 16384 4096 train
 constexpr int kAcrossRows = 16;        // softmax 64x1024x1024 dim=1
-constexpr int kAcrossThreads = 512;    // the same
+constexpr int kAcrossThreads = 256;    // the same
 constexpr int kStoppingWaves = 2;      // of blocks that most often return at once: cross_entropy 4096 128256 train
 
 // For each multiprocessor.

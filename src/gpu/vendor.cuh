@@ -73,13 +73,6 @@ RL_FN void load_global(const void* from, uint32_t* to) {
   if constexpr (kBytes == 2) asm volatile("ld.global.u16 %0, [%1];" : "=r"(to[0]) : "l"(from));
 }
 
-// 16 bytes. L2 fetches their whole line, whose other parts the neighbouring blocks are about to read.
-RL_FN void load_global_with_line(const void* from, uint32_t* to) {
-  asm volatile("ld.global.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-               : "l"(from));
-}
-
 template <int kBytes>
 RL_FN void store_global(void* to, const uint32_t* from) {
   if constexpr (kBytes == 16)
