@@ -76,13 +76,13 @@ Ints magnitude(Lanes x) { return bits_of(abs(x)); }
 
 // For slabs narrower than a vector, which then takes several rows at a time. `readable` bounds whole-vector loads.
 template <class T>
-void find_narrow_amax(const T* from, int64_t readable, const Tile& tile, int block_size, float* amax) {
+void find_narrow_amax(const T* from, int64_t readable, const Tile& tile, int block_size, int first, float* amax) {
   const int columns = tile.columns;
   const int stride = static_cast<int>(std::bit_floor(static_cast<unsigned>(kLanes / columns))) * columns;
   const int64_t slab_size = int64_t{block_size} * columns;
   const int64_t end = tile.rows * columns;
   const Ints lanes = hn::Iota(kI32, 0);
-  for (int slab = 0; slab < tile.slabs; ++slab) {
+  for (int slab = first; slab < tile.slabs; ++slab) {
     int64_t at = slab * slab_size;
     Ints largest = 0;
     if (const int64_t stop = at + slab_size; stop <= end && stop - stride + kLanes <= readable) {
@@ -96,6 +96,21 @@ void find_narrow_amax(const T* from, int64_t readable, const Tile& tile, int blo
       largest = max(largest, hn::TableLookupLanes(largest.v, partners));
     }
     write(float_of(largest), amax + slab * columns, Whole{});
+  }
+}
+
+// Whole blocks of the last axis, kCount of them, with kLanes / kCount lanes each. Neighbouring lanes merge as two
+// vectors become one, which takes far fewer shuffles than reducing each block alone.
+template <int kCount, class T>
+Ints amax_of_runs(const T* from, int block_size) {
+  if constexpr (kCount == 1) {
+    Ints largest = magnitude(read(from, Whole{}));
+    for (int at = kLanes; at < block_size; at += kLanes) largest = max(largest, magnitude(read(from + at, Whole{})));
+    return largest;
+  } else {
+    const Ints low = amax_of_runs<kCount / 2>(from, block_size);
+    const Ints high = amax_of_runs<kCount / 2>(from + kCount / 2 * block_size, block_size);
+    return max(Ints(hn::ConcatEven(kI32, high.v, low.v)), hn::ConcatOdd(kI32, high.v, low.v));
   }
 }
 
@@ -125,6 +140,14 @@ void each_scaled(const mx::Blocks& blocks, const Tile& tile, const float* factor
   }
   const int64_t slab_size = int64_t{blocks.size} * columns;
   const int64_t end = tile.rows * columns;
+  if (columns == 1 && end % kLanes == 0) {
+    for (int64_t at = 0, left = slab_size; at < end; at += kLanes) {
+      body(at, Whole{}, Lanes(*factors));
+      left -= kLanes;
+      if (left == 0) left = slab_size, ++factors;
+    }
+    return;
+  }
   const int advance = kLanes % columns;
   for (int64_t begin = 0; begin < end; begin += slab_size, factors += columns) {
     const auto walk = [&](auto factor_from) {
@@ -168,8 +191,11 @@ template <class T>
 [[gnu::flatten]] void quantize_tile(const mx::Codec codec, const mx::Blocks& blocks, const Tile tile, const T* from) {
   float factors[kMostColumns + kLanes];
   uint8_t bytes[kMostColumns + kLanes];
+  const int runs = tile.columns == 1 ? static_cast<int>(tile.rows / blocks.size) / kLanes * kLanes : 0;
+  for (int slab = 0; slab < runs; slab += kLanes)
+    write(float_of(amax_of_runs<kLanes>(from + slab * blocks.size, blocks.size)), factors + slab, Whole{});
   if (tile.columns < kLanes)
-    find_narrow_amax(from, blocks.length * blocks.inner - tile.offset(blocks), tile, blocks.size, factors);
+    find_narrow_amax(from, blocks.length * blocks.inner - tile.offset(blocks), tile, blocks.size, runs, factors);
   else
     find_wide_amax(from, blocks.inner, tile, blocks.size, factors);
   write(0.f, factors + tile.scale_count(), Whole{});
