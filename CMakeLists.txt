@@ -51,10 +51,14 @@ function(ridgeline_shared_library target)
   install(TARGETS ${target} ${ARGN} LIBRARY DESTINATION "${CMAKE_INSTALL_LIBDIR}")
 endfunction()
 
+# A family is its file in ops/, and the folder of its name if it has kernels of its own.
 function(ridgeline_backend_sources variable folder extension)
-  set(patterns copy ${RIDGELINE_FAMILIES})
-  list(TRANSFORM patterns REPLACE "(.+)" "src/${folder}/ops/\\1.${extension}")
-  file(GLOB sources CONFIGURE_DEPENDS src/${folder}/*.${extension} ${patterns})
+  set(patterns src/${folder}/*.${extension})
+  foreach(family IN ITEMS copy ${RIDGELINE_FAMILIES})
+    list(APPEND patterns src/${folder}/ops/${family}.${extension} src/${folder}/${family}/*.${extension})
+  endforeach()
+  file(GLOB sources CONFIGURE_DEPENDS ${patterns})
+  list(REMOVE_DUPLICATES sources)
   set(${variable} ${sources} PARENT_SCOPE)
 endfunction()
 

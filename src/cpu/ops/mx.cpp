@@ -1,7 +1,7 @@
 #include "ops/mx.h"
 
 #include "cpu/engines.h"
-#include "cpu/mx.h"
+#include "cpu/mx/quantize.h"
 
 RL_IMPLEMENT(rl::cpu::Device, mx_quantize);
 RL_IMPLEMENT(rl::cpu::Device, mx_dequantize);

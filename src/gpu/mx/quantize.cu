@@ -1,9 +1,9 @@
 // Chooses among the MX kernels.
 #include "gpu/map.cuh"
-#include "gpu/mx.cuh"
-#include "gpu/mx_runs.cuh"
-#include "gpu/mx_sink.cuh"
-#include "gpu/mx_slabs.cuh"
+#include "gpu/mx/quantize.cuh"
+#include "gpu/mx/runs.cuh"
+#include "gpu/mx/sink.cuh"
+#include "gpu/mx/slabs.cuh"
 
 namespace rl::gpu {
 namespace {

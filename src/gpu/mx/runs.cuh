@@ -1,7 +1,7 @@
 // MX along the last axis of aligned rows: a thread takes a run of adjacent elements, and neighbours share a block.
 #pragma once
 
-#include "gpu/mx_codes.cuh"
+#include "gpu/mx/codes.cuh"
 #include "ops/mx_blocks.h"
 
 namespace rl::gpu {

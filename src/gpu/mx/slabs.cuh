@@ -5,7 +5,7 @@
 // are taken two at a time: kScales is then 2, and a slab here is two slabs of them.
 #pragma once
 
-#include "gpu/mx_codes.cuh"
+#include "gpu/mx/codes.cuh"
 #include "gpu/team.cuh"
 #include "ops/mx_blocks.h"
 

@@ -1,7 +1,7 @@
 // MX quantization as a sink of the map and rows engines. A block lies in one pack each of adjacent lanes.
 #pragma once
 
-#include "gpu/mx_codes.cuh"
+#include "gpu/mx/codes.cuh"
 #include "gpu/piece.cuh"
 #include "ops/mx_blocks.h"
 

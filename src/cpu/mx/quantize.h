@@ -1,4 +1,4 @@
-// The CPU's schedules for MX. mx.cpp instantiates them for the three float types.
+// The CPU's schedules for MX. quantize.cpp instantiates them for the three float types.
 #pragma once
 
 #include "cpu/row.h"

@@ -1,6 +1,6 @@
 // A thread takes a tile that fits its cache, finds the scales, and then encodes it in whole vectors. Where a slab's
 // rows are short, a vector spans several of them, and the scales are rotated to match.
-#include "cpu/mx.h"
+#include "cpu/mx/quantize.h"
 
 #include <array>
 #include <mutex>

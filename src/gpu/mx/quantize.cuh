@@ -1,4 +1,4 @@
-// The GPU's schedules for MX. mx.cu instantiates them for the three float types.
+// The GPU's schedules for MX. quantize.cu instantiates them for the three float types.
 #pragma once
 
 #include "gpu/device.cuh"

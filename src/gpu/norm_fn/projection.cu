@@ -3,7 +3,7 @@
 // Each warp has a chunk of the width, and the warps of a block make a slice. Sums go over a chunk, then over the warps,
 // then over the slices, in order, and those sizes do not depend on the token count: a token has the same bits in any
 // batch. The slices meet in a cluster, or in global memory and a second launch.
-#include "gpu/chunk_product.cuh"
+#include "gpu/norm_fn/chunk_product.cuh"
 
 namespace rl::gpu {
 namespace {
