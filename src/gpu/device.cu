@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "gpu/device.cuh"
+#include "gpu/sm90/warpgroup.cuh"
 #include "ops/entry.h"
 
 RL_EXPORT const char rl_entry_backend_name[] = RL_BACKEND_NAME;
@@ -19,6 +20,8 @@ constexpr size_t kDefaultSharedBytes = 40 * 1024;  // 48 KB, less room for a ker
 
 // Compiled like every other kernel, so it tells what they can use.
 __global__ void probe_kernel() {}
+// No attribute tells sm_90a from sm_90, so this kernel shows it in its bounds.
+__global__ void __launch_bounds__(sm90::kSm90a ? sm90::kWarpgroup : kWarp) sm90a_probe_kernel() {}
 
 class Configuration {
  public:
@@ -68,6 +71,8 @@ Properties query_properties(int index) {
   Properties properties{attribute(cudaDevAttrMultiProcessorCount), attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
                         attribute(cudaDevAttrL2CacheSize), 1, compiled.ptxVersion >= 90};
   if (compiled.ptxVersion < 90) return properties;
+  check(cudaFuncGetAttributes(&compiled, sm90a_probe_kernel));
+  properties.has_sm90a = compiled.maxThreadsPerBlock == sm90::kWarpgroup;
   const Launch filling{1, {1024}, kLargestCluster, true, static_cast<size_t>(properties.most_shared_bytes)};
   int largest = 1;
   check(

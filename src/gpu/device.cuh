@@ -14,6 +14,7 @@ struct Properties {
   int64_t l2_bytes;
   int largest_cluster;  // of blocks that each fill a multiprocessor; 1 where the kernels have no clusters
   bool dependent_launch;
+  bool has_sm90a;  // the kernels that run on this GPU were compiled with the instructions in sm90/
 };
 
 struct Launch {

@@ -1,9 +1,10 @@
-// The instructions for small products on tensor cores, and for the copies that feed them.
+// The instructions for small products on tensor cores.
 //
 // In an 8 x 8 fragment of bf16, lane l holds one word: columns 2 (l % 4) and 2 (l % 4) + 1 of row l / 4.
 #pragma once
 
 #include "gpu/pack.cuh"
+#include "gpu/vendor_streaming.cuh"
 
 namespace rl::gpu {
 
@@ -18,7 +19,34 @@ RL_FN void multiply_add(float (&sums)[4], uint32_t a0, uint32_t a1, uint32_t a2,
       : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
 }
 
-// The same over 8 columns.
+// The same in bf16 or f16.
+template <class T>
+RL_FN void multiply_add(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  if constexpr (std::is_same_v<T, bf16>)
+    multiply_add(sums, a[0], a[1], a[2], a[3], b0, b1);
+  else
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+        "{%0, %1, %2, %3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// Four fragments from shared memory. Lane l names the 16 bytes of row l % 8 of fragment l / 8.
+template <bool kTransposed = false>
+RL_FN void load_fragments(uint32_t (&to)[4], unsigned row_address) {
+  if constexpr (kTransposed)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(row_address)
+                 : "memory");
+  else
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(row_address)
+                 : "memory");
+}
+
+// In bf16 over 8 columns.
 RL_FN void multiply_add(float (&sums)[4], uint32_t a0, uint32_t a1, uint32_t b) {
   asm("mma.sync.aligned.m16n8k8.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
@@ -64,20 +92,6 @@ constexpr bool kHasLowPart = !std::is_same_v<T, bf16>;
 RL_FN int recomputed(int value) {
   asm volatile("" : "+r"(value));
   return value;
-}
-
-// 16 bytes from global to shared memory. Unless `wanted`, they are zeros and nothing is read.
-RL_FN void start_copy(void* to, const void* from, bool wanted) {
-  asm volatile(
-      "{ .reg .pred skip; setp.eq.b32 skip, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, skip; }" ::"r"(
-          shared_address(to)),
-      "l"(from), "r"(int{wanted})
-      : "memory");
-}
-RL_FN void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-template <int kUnfinished>
-RL_FN void wait_for_copy_groups() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(kUnfinished) : "memory");
 }
 
 // Slots of shared memory, each with 8 elements for each of kThreads threads.

@@ -71,7 +71,8 @@ class Walker {
     const std::byte* from = route.start;
     int step = 0;
 #pragma unroll 4
-    for (; step < route.aligned_steps; ++step, from += route.hop) copy_to_shared(slot(step, input), from, policy);
+    for (; step < route.aligned_steps; ++step, from += route.hop)
+      start_copy_with_policy(slot(step, input), from, policy);
     if (step == steps_) return;
     // Any other pack is cut from two aligned ones, unless those reach outside the tensor.
     const std::byte* const last = route.start + (steps_ - 1) * route.hop;

@@ -21,11 +21,24 @@ RL_FN void store_with_policy(void* to, const uint32_t (&from)[4], uint64_t polic
                "r"(from[2]), "r"(from[3]), "l"(policy));
 }
 
-// Starts a copy of 16 aligned bytes, which the same thread may read after wait_for_copies().
-RL_FN void copy_to_shared(void* to, const void* from, uint64_t policy) {
+// Starts a copy of 16 aligned bytes from global to shared memory, which the same thread may read after waiting for it.
+// Unless `wanted`, they are zeros and nothing is read.
+RL_FN void start_copy(void* to, const void* from, bool wanted) {
+  asm volatile(
+      "{ .reg .pred skip; setp.eq.b32 skip, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, skip; }" ::"r"(
+          shared_address(to)),
+      "l"(from), "r"(int{wanted})
+      : "memory");
+}
+RL_FN void start_copy_with_policy(void* to, const void* from, uint64_t policy) {
   asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
                "l"(policy)
                : "memory");
+}
+RL_FN void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int kUnfinished>
+RL_FN void wait_for_copy_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kUnfinished) : "memory");
 }
 RL_FN void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 

@@ -1,0 +1,62 @@
+// Warpgroups: four warps in a row, with a role and a register budget of their own.
+//
+// Everything in sm90/ compiles to nothing outside sm_90a. Launch a kernel that uses it only where
+// Properties::has_sm90a holds, and put its body under `if constexpr (kSm90a)` or RL_SM90A to keep other builds small.
+#pragma once
+
+#include "gpu/vendor.cuh"
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#define RL_SM90A 1
+#define RL_SM90A_ASM(...) asm volatile(__VA_ARGS__)
+#else
+#define RL_SM90A 0
+#define RL_SM90A_ASM(...)
+#endif
+
+namespace rl::gpu::sm90 {
+
+constexpr bool kSm90a = RL_SM90A;
+constexpr int kWarpgroup = 4 * kWarp;
+
+// Through a shuffle, which tells the compiler that a warp agrees on it: what follows can use uniform registers.
+RL_FN int warp_index() { return shuffle(static_cast<int>(threadIdx.x) / kWarp, 0); }
+RL_FN int warpgroup_index() { return shuffle(static_cast<int>(threadIdx.x) / kWarpgroup, 0); }
+
+// True in one lane of a converged warp, the same one each time.
+RL_FN bool elected() {
+  int chosen = 0;
+  RL_SM90A_ASM("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(chosen));
+  return chosen;
+}
+
+// Registers per thread, a multiple of 8. They need __launch_bounds__(threads, 1), and each role in its own branch.
+template <int kRegisters>
+RL_FN void shrink_registers() {
+  RL_SM90A_ASM("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+template <int kRegisters>
+RL_FN void grow_registers() {
+  RL_SM90A_ASM("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// A barrier among some warps of a block. Ids are 1 to 15; `threads` counts those that wait and those that only arrive.
+struct NamedBarrier {
+  int id;
+  int threads;
+
+  RL_FN void sync() const { RL_SM90A_ASM("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+  RL_FN void arrive() const { RL_SM90A_ASM("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+};
+
+// Each thread that wrote shared memory calls this before the barrier after which TMA or wgmma reads it.
+RL_FN void publish_shared_writes() { RL_SM90A_ASM("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Stores four 8 x 8 fragments (see fragments.cuh). Lane l names the 16 bytes of row l % 8 of fragment l / 8.
+RL_FN void store_fragments(unsigned row_address, uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
+  RL_SM90A_ASM("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address), "r"(a), "r"(b),
+               "r"(c), "r"(d)
+               : "memory");
+}
+
+}  // namespace rl::gpu::sm90
