@@ -42,17 +42,17 @@ struct Operand {
 template <int kCount>
 RL_FN void pin(float (&values)[kCount]) {
   RL_UNROLL
-  for (float& value : values) asm volatile("" : "+f"(value)::"memory");
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(values[i])::"memory");
 }
 template <int kCount>
 RL_FN void pin(uint32_t (&values)[kCount]) {
   RL_UNROLL
-  for (uint32_t& value : values) asm volatile("" : "+r"(value)::"memory");
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(values[i])::"memory");
 }
 template <class T, int kCount, int kInner>
 RL_FN void pin(T (&values)[kCount][kInner]) {
   RL_UNROLL
-  for (auto& inner : values) pin(inner);
+  for (int i = 0; i < kCount; ++i) pin(values[i]);
 }
 
 // Before the first product, and after any other access to its registers: pass those arrays.
