@@ -30,7 +30,15 @@ enum {
 };
 
 typedef int32_t rl_dtype;
-enum { RL_FLOAT32 = 0, RL_FLOAT16 = 1, RL_BFLOAT16 = 2, RL_INT32 = 3, RL_INT64 = 4, RL_UINT8 = 5 };
+enum {
+  RL_FLOAT32 = 0,
+  RL_FLOAT16 = 1,
+  RL_BFLOAT16 = 2,
+  RL_INT32 = 3,
+  RL_INT64 = 4,
+  RL_UINT8 = 5,
+  RL_COMPLEX64 = 6 /* two floats, the real part first, aligned to 8 bytes */
+};
 
 typedef int32_t rl_device_type;
 enum { RL_CPU = 0, RL_CUDA = 1 };

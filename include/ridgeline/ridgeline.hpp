@@ -3,6 +3,7 @@
 #ifndef RIDGELINE_RIDGELINE_HPP
 #define RIDGELINE_RIDGELINE_HPP
 
+#include <complex>
 #include <initializer_list>
 #include <optional>
 #include <span>
@@ -44,6 +45,8 @@ template <>
 struct DtypeOf<int64_t> : std::integral_constant<rl_dtype, RL_INT64> {};
 template <>
 struct DtypeOf<uint8_t> : std::integral_constant<rl_dtype, RL_UINT8> {};
+template <>
+struct DtypeOf<std::complex<float>> : std::integral_constant<rl_dtype, RL_COMPLEX64> {};
 
 // A parameter that takes a braced list as well as an array or a vector.
 template <class T>

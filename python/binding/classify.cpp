@@ -15,6 +15,7 @@ struct Probe {
 PyTypeObject* parameter_type;
 PyObject* is_grad_enabled;
 PyObject* is_neg;
+PyObject* is_conj_name;
 PyObject* requires_grad_name;
 std::vector<Probe> probes;
 
@@ -28,8 +29,11 @@ bool is(PyObject* result, PyObject* expected) {
 bool is_plain(PyObject* tensor) {
   if (Py_TYPE(tensor) != torch.tensor_type && Py_TYPE(tensor) != parameter_type) return false;
   rl_tensor view;
-  // DLPack does not show that a view is negated.
-  return view_tensor("classify", tensor, view) && is(PyObject_CallFunctionObjArgs(is_neg, tensor, nullptr), Py_False);
+  if (!view_tensor("classify", tensor, view)) return false;
+  // DLPack does not show that a view is conjugated or negated.
+  if (view.dtype == RL_COMPLEX64 && !is(PyObject_CallMethodObjArgs(tensor, is_conj_name, nullptr), Py_False))
+    return false;
+  return is(PyObject_CallFunctionObjArgs(is_neg, tensor, nullptr), Py_False);
 }
 
 Path choose_path(PyObject* arguments) {
@@ -65,8 +69,9 @@ PyObject* set_probes(PyObject* /*module*/, PyObject* args) {
     if (!PyArg_ParseTuple(PyTuple_GetItem(pairs, index), "OO", &probe.function, &probe.idle_value)) return nullptr;
     probes.push_back(probe);
   }
+  is_conj_name = PyUnicode_InternFromString("is_conj");
   requires_grad_name = PyUnicode_InternFromString("requires_grad");
-  return requires_grad_name ? Py_NewRef(Py_None) : nullptr;
+  return is_conj_name && requires_grad_name ? Py_NewRef(Py_None) : nullptr;
 }
 
 PyObject* classify(PyObject* /*module*/, PyObject* arguments) {

@@ -16,9 +16,9 @@ struct DtypeCode {
   rl_dtype dtype;
 };
 
-constexpr DtypeCode kDtypeCodes[] = {{kDLBfloat, 16, RL_BFLOAT16}, {kDLFloat, 32, RL_FLOAT32},
-                                     {kDLFloat, 16, RL_FLOAT16},   {kDLInt, 64, RL_INT64},
-                                     {kDLInt, 32, RL_INT32},       {kDLUInt, 8, RL_UINT8}};
+constexpr DtypeCode kDtypeCodes[] = {
+    {kDLBfloat, 16, RL_BFLOAT16}, {kDLFloat, 32, RL_FLOAT32}, {kDLFloat, 16, RL_FLOAT16},    {kDLInt, 64, RL_INT64},
+    {kDLInt, 32, RL_INT32},       {kDLUInt, 8, RL_UINT8},     {kDLComplex, 64, RL_COMPLEX64}};
 
 std::optional<rl_dtype> to_dtype(DLDataType type) {
   for (const auto& [code, bits, dtype] : kDtypeCodes) {

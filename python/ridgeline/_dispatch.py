@@ -24,7 +24,7 @@ Out = Tensor | Sequence[Tensor | None] | None
 
 _DIRECT, _AUTOGRAD, _GENERAL = range(3)  # the binding's Path
 _MAX_RANK = 8
-_NATIVE_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int64, torch.uint8)
+_NATIVE_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int64, torch.uint8, torch.complex64)
 _REFERENCE_DTYPES = (torch.float64, torch.complex128)
 # ROCm builds of PyTorch also call their devices "cuda".
 _NATIVE_DEVICES = ("cpu", "meta") if torch.version.hip else ("cpu", "cuda", "meta")

@@ -16,17 +16,17 @@ struct bf16 {
   uint16_t bits;
 };
 
-constexpr bool is_dtype(rl_dtype dtype) { return dtype >= RL_FLOAT32 && dtype <= RL_UINT8; }
+constexpr bool is_dtype(rl_dtype dtype) { return dtype >= RL_FLOAT32 && dtype <= RL_COMPLEX64; }
 constexpr bool is_float(rl_dtype dtype) { return dtype == RL_FLOAT32 || dtype == RL_FLOAT16 || dtype == RL_BFLOAT16; }
 constexpr bool is_index(rl_dtype dtype) { return dtype == RL_INT32 || dtype == RL_INT64; }
 
 constexpr int size_of(rl_dtype dtype) {
-  constexpr int kSizes[] = {4, 2, 2, 4, 8, 1};
+  constexpr int kSizes[] = {4, 2, 2, 4, 8, 1, 8};
   return kSizes[dtype];
 }
 
 constexpr const char* name_of(rl_dtype dtype) {
-  constexpr const char* kNames[] = {"float32", "float16", "bfloat16", "int32", "int64", "uint8"};
+  constexpr const char* kNames[] = {"float32", "float16", "bfloat16", "int32", "int64", "uint8", "complex64"};
   return kNames[dtype];
 }
 
