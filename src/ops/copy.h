@@ -1,4 +1,4 @@
-// Copies, and the view of several trailing dimensions as one row that may need them.
+// Copies, and the staging through them of tensors whose strides a kernel cannot use.
 #pragma once
 
 #include "core/tensor.h"
@@ -16,31 +16,48 @@ void copy(Device& device, const Tensor& from, const Tensor& to) {
   with_float_type(to.dtype, [&]<class T>() { run_map(device, Copy{}, elementwise(In<T>{from}, Out<T>{to})); });
 }
 
-// An input with its last `count` dimensions as one. It is a packed copy only if the strides do not merge.
-Tensor read_as_rows(auto& device, const Tensor& input, int count) {
-  if (const auto merged = input.flatten_last(count)) return *merged;
-  const Tensor packed = device.temporary(input.dtype, input.sizes());
-  copy(device, input, packed);
-  return read_as_rows(device, packed, count);
-}
-
-// The same for an output: write to rows(), then call finish().
-class WrittenAsRows {
+// A tensor, or a temporary that stands in for it. Take an input from read(); write to tensor(), then call finish().
+class Staged {
  public:
-  WrittenAsRows(auto& device, const Tensor& output, int count) : output_(output), count_(count) {
-    if (!output.flatten_last(count)) packed_ = device.temporary(output.dtype, output.sizes());
+  // `stand_in` has the tensor's shape and dtype, or is absent.
+  Staged(const Tensor& tensor, const Tensor& stand_in) : tensor_(tensor), stand_in_(stand_in) {}
+  // With a packed stand-in, unless the tensor is `usable` as it is, or absent.
+  Staged(auto& device, const Tensor& tensor, bool usable) : tensor_(tensor) {
+    if (tensor && !usable) stand_in_ = device.temporary(tensor.dtype, tensor.sizes());
   }
 
-  Tensor rows() const { return (packed_ ? packed_ : output_).flatten_last(count_).value_or(Tensor()); }
+  const Tensor& tensor() const { return stand_in_ ? stand_in_ : tensor_; }
+
+  Tensor read(auto& device) const {
+    if (stand_in_) copy(device, tensor_, stand_in_);
+    return tensor();
+  }
 
   void finish(auto& device) const {
-    if (packed_) copy(device, packed_, output_);
+    if (stand_in_) copy(device, stand_in_, tensor_);
   }
 
  private:
-  const Tensor& output_;
+  Tensor tensor_;
+  Tensor stand_in_;
+};
+
+// An input with its last `count` dimensions as one. It is a packed copy only if the strides do not merge.
+Tensor read_as_rows(auto& device, const Tensor& input, int count) {
+  if (const auto merged = input.flatten_last(count)) return *merged;
+  return read_as_rows(device, Staged(device, input, false).read(device), count);
+}
+
+// The same for an output: write to rows(), then call finish().
+class WrittenAsRows : public Staged {
+ public:
+  WrittenAsRows(auto& device, const Tensor& output, int count)
+      : Staged(device, output, output.flatten_last(count).has_value()), count_(count) {}
+
+  Tensor rows() const { return tensor().flatten_last(count_).value_or(Tensor()); }
+
+ private:
   int count_;
-  Tensor packed_;
 };
 
 }  // namespace rl

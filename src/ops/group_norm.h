@@ -147,33 +147,22 @@ struct GroupNormBackward : GroupAffine<Scalars> {
 };
 
 // A tensor as Lines in the order of `shape`. They are those of a temporary only if its strides do not allow that.
-class AsLines {
+class AsLines : public Staged {
  public:
-  AsLines(auto& device, const Tensor& tensor, const GroupShape& shape) : tensor_(tensor), shape_(shape) {
-    const std::optional<Tensor> merged = merge_positions(tensor);
-    const int dense = shape.channels_last ? 1 : 2;
-    if (merged && (merged->stride(dense) == 1 || merged->size(dense) == 1)) return;
-    temporary_ = device.temporary(tensor.dtype, tensor.sizes());
-    if (!shape.channels_last) return;
-    temporary_.strides[1] = 1;
-    for (int dim = 2; dim < tensor.rank; ++dim) temporary_.strides[dim] *= shape.channels;
-  }
+  AsLines(auto& device, const Tensor& tensor, const GroupShape& shape)
+      : Staged(tensor, stand_in(device, tensor, shape)), shape_(shape) {}
 
   template <class T>
   Lines<T> lines() const {
-    const Tensor merged = merge_positions(temporary_ ? temporary_ : tensor_).value_or(Tensor());
+    const Tensor merged = merge_positions(tensor()).value_or(Tensor());
     return {static_cast<T*>(merged.data), merged.stride(0), merged.stride(shape_.channels_last ? 2 : 1),
             merged.extent()};
   }
 
   template <class T>
   Lines<const T> read(auto& device) const {
-    if (temporary_) copy(device, tensor_, temporary_);
+    Staged::read(device);
     return lines<const T>();
-  }
-
-  void finish_writing(auto& device) const {
-    if (temporary_) copy(device, temporary_, tensor_);
   }
 
  private:
@@ -181,9 +170,18 @@ class AsLines {
     return tensor.rank == 2 ? tensor.unsqueeze(2) : tensor.flatten_last(tensor.rank - 2);
   }
 
-  const Tensor& tensor_;
+  static Tensor stand_in(auto& device, const Tensor& tensor, const GroupShape& shape) {
+    const std::optional<Tensor> merged = merge_positions(tensor);
+    const int dense = shape.channels_last ? 1 : 2;
+    if (merged && (merged->stride(dense) == 1 || merged->size(dense) == 1)) return {};
+    Tensor temporary = device.temporary(tensor.dtype, tensor.sizes());
+    if (!shape.channels_last) return temporary;
+    temporary.strides[1] = 1;
+    for (int dim = 2; dim < tensor.rank; ++dim) temporary.strides[dim] *= shape.channels;
+    return temporary;
+  }
+
   const GroupShape& shape_;
-  Tensor temporary_;
 };
 
 inline GroupShape check_groups(const Tensor& input, int64_t num_groups, rl_activation activation,
@@ -234,7 +232,7 @@ void group_norm(auto& device, Tensor input, Tensor weight, Tensor bias, int64_t 
   with_float_type(input.dtype, [&]<class T>() {
     run_groups(device, pass, shape, Several<Lines<const T>, 1>{{x.read<T>(device)}}, y.lines<T>());
   });
-  y.finish_writing(device);
+  y.finish(device);
 }
 
 void group_norm_backward(auto& device, Tensor output_grad, Tensor input, Tensor weight, Tensor bias, Tensor statistics,
@@ -258,7 +256,7 @@ void group_norm_backward(auto& device, Tensor output_grad, Tensor input, Tensor 
       run_groups(device, pass, shape, Several<Lines<const T>, 2>{{g.read<T>(device), x.read<T>(device)}},
                  dx.lines<T>());
     });
-    dx.finish_writing(device);
+    dx.finish(device);
   }
   if (pass.keeps_shares && shape.channels > 0) {
     sum_shares(device, pass.shares.data, shape.samples * pass.shares.slices, shape.channels, Parameter(weight_grad),

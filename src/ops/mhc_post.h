@@ -127,7 +127,7 @@ void mhc_post(auto& device, Tensor layer_output, Tensor residual, Tensor post, T
   check_like(output, residual);
   check_disjoint(output, comb);
   if (output.empty()) return;
-  const Staged y(device, output, 2, Access::kLanes);
+  const auto y = stage_lanes(device, output, 2);
   with_stream_types(residual, [&]<class T, int kSide>() {
     const MhcPost<T, kSide> program{read_post_inputs<T, kSide>(device, layer_output, residual, post, comb), y.view()};
     run_tokens(device, program, token_count(residual), residual.size(-1));
@@ -146,10 +146,8 @@ void mhc_post_backward(auto& device, Tensor output_grad, Tensor layer_output, Te
   check_mix(residual, layer_output_grad, post_grad, comb_grad);
   check_like(output_grad, residual);
   check_like(residual_grad, residual);
-  const Staged grads[] = {{device, layer_output_grad, 1, Access::kLanes},
-                          {device, residual_grad, 2, Access::kLanes},
-                          {device, post_grad, 1, Access::kScalars},
-                          {device, comb_grad, 2, Access::kScalars}};
+  const StagedTokens grads[] = {stage_lanes(device, layer_output_grad, 1), stage_lanes(device, residual_grad, 2),
+                                stage_scalars(device, post_grad), stage_scalars(device, comb_grad, 2)};
   with_stream_types(residual, [&]<class T, int kSide>() {
     const auto in = read_post_inputs<T, kSide>(device, layer_output, residual, post, comb);
     const MhcPostBackward<T, kSide> program{

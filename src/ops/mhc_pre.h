@@ -207,10 +207,8 @@ void gate_streams(auto& device, const Tensor& residual, const Tensor& fn, const 
   if (token_count(residual) == 0) return;
   const Projection p = projection_of(device, residual, fn, weight);
   const Tensor logits = saved ? saved : device.temporary(RL_FLOAT32, TokenShape(residual, 2, {p.outputs + 1}));
-  const Staged results[] = {{device, logits, 1, Access::kScalars},
-                            {device, layer_input, 1, Access::kLanes},
-                            {device, post, 1, Access::kScalars},
-                            {device, comb, 2, Access::kScalars}};
+  const StagedTokens results[] = {stage_scalars(device, logits), stage_lanes(device, layer_input, 1),
+                                  stage_scalars(device, post), stage_scalars(device, comb, 2)};
   const Gates gates = arguments.read(device, results[0].view(), p.streams, results[1].view());
   const bool mixed = project(device, p, Normalize{gates.saved, {}, p.outputs, p.share, eps}, gates.mixing);
   with_stream_types(residual, [&]<class T, int kSide>() {
@@ -250,8 +248,8 @@ void gate_streams_backward(auto& device, const Tensor& layer_input_grad, const T
     });
     if (!scale_grad && !base_grad) return;
     // A vector always has a view, so neither needs finish().
-    const Staged dbase(device, base_grad, 1, Access::kScalars);
-    const Staged dscale(device, GateArguments::as_vector(scale_grad), 1, Access::kScalars);
+    const auto dbase = stage_scalars(device, base_grad);
+    const auto dscale = stage_scalars(device, GateArguments::as_vector(scale_grad));
     run_tokens(device, GateParameterGradients{terms, pitch, p.outputs, dbase.view(), dscale.view()},
                p.outputs + arguments.scale.numel(), pitch);
   });

@@ -1,7 +1,7 @@
 // The RMS-normalised projection of a residual's streams.
 #pragma once
 
-#include "ops/staged.h"
+#include "ops/token_views.h"
 #include "ridgeline/hyper_connections.h"
 
 namespace rl {
@@ -153,7 +153,7 @@ struct ProjectionGradients {
   // prepare(Projection, PullbackRow) fills the table.
   void run(auto& device, TokenView mixed_grad, auto prepare) const {
     const Projection p = projection_of(device, residual, fn, weight);
-    const Staged dx(device, residual_grad, 2, Access::kLanes);
+    const auto dx = stage_lanes(device, residual_grad, 2);
     const int pitch = Pullback::kFactors + static_cast<int>(round_up(p.outputs, PullbackRow::kGroup));
     const Pullback pullback{device.template allocate<float>(p.tokens * pitch), pitch, mixed_grad, dx.view(),
                             fn_grad || weight_grad};
@@ -163,11 +163,11 @@ struct ProjectionGradients {
     dx.finish(device);
     if (!pullback.needs_sums) return;
 
-    const Staged dfn(device, split_last(fn_grad, p.streams, residual.size(-1)), 2, Access::kLanes);
+    const auto dfn = stage_lanes(device, split_last(fn_grad, p.streams, residual.size(-1)), 2);
     run_tokens(device, FnGradient{p, sums, dfn.view()}, p.outputs * p.streams, p.width);
     dfn.finish(device);
     if (!weight_grad) return;
-    const Staged dw(device, split_last(weight_grad, p.streams, residual.size(-1)), 2, Access::kLanes);
+    const auto dw = stage_lanes(device, split_last(weight_grad, p.streams, residual.size(-1)), 2);
     run_tokens(device, WeightGradient{p, sums.data, dw.view(), weight_grad.dtype}, p.streams, p.width);
     dw.finish(device);
   }
@@ -180,8 +180,8 @@ void norm_fn(auto& device, Tensor residual, Tensor fn, Tensor weight, float eps,
   check_float32(output, TokenShape(residual, 2, {fn.size(0)}));
   if (output.empty()) return;
   const Projection p = projection_of(device, residual, fn, weight);
-  const Staged y(device, output, 1, Access::kScalars);
-  const Staged kept(device, saved, 1, Access::kScalars);
+  const auto y = stage_scalars(device, output);
+  const auto kept = stage_scalars(device, saved);
   project(device, p, Normalize{kept.view(), y.view(), p.outputs, p.share, eps}, Mixing{});
   y.finish(device);
   kept.finish(device);
