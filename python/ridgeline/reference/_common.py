@@ -11,6 +11,11 @@ def widen(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
+def common_dtype(first: Tensor, second: Tensor) -> torch.dtype:
+    """The dtype of their sum or product."""
+    return first.dtype if first.dtype == second.dtype else torch.result_type(first, second)
+
+
 def finish(result: Tensor, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
     """Rounds the result, into `out` if there is one."""
     if out is None:

@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from ridgeline.reference._common import finish, require_shape, widen
+from ridgeline.reference._common import common_dtype, finish, require_shape, widen
 
 
 def silu(input: Tensor, inplace: bool = False, *, out: Tensor | None = None) -> Tensor:
@@ -22,13 +22,13 @@ def gelu(input: Tensor, approximate: str = "none", *, out: Tensor | None = None)
 def swiglu(gate: Tensor, up: Tensor | None = None, *, out: Tensor | None = None) -> Tensor:
     """silu(gate) * up. With one argument, the halves of its last axis are the gate and `up`."""
     gate, up = _gate_and_up("swiglu", gate, up)
-    return finish(F.silu(widen(gate)) * widen(up), gate.dtype, out)
+    return finish(F.silu(widen(gate)) * widen(up), common_dtype(gate, up), out)
 
 
 def geglu(gate: Tensor, up: Tensor | None = None, approximate: str = "none", *, out: Tensor | None = None) -> Tensor:
     """gelu(gate) * up, with the arguments of `swiglu`."""
     gate, up = _gate_and_up("geglu", gate, up)
-    return finish(F.gelu(widen(gate), approximate=approximate) * widen(up), gate.dtype, out)
+    return finish(F.gelu(widen(gate), approximate=approximate) * widen(up), common_dtype(gate, up), out)
 
 
 def bias_add(

@@ -18,6 +18,8 @@ def cross_entropy(
     softcap: float | None = None,
 ) -> Tensor:
     """PyTorch's cross-entropy of softcap * tanh(input / softcap), against class indices or probabilities."""
+    if target.is_floating_point():
+        input = input.to(torch.promote_types(input.dtype, target.dtype))
     logits = widen(input)
     if softcap is not None:
         if not softcap > 0:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ridgeline.reference._common import finish, require_shape, widen
+from ridgeline.reference._common import common_dtype, finish, require_shape, widen
 
 
 def rms_norm(
@@ -48,11 +48,11 @@ def add_rms_norm(
     """(rms_norm(sum), sum) over the last axis, where sum is input + residual rounded to their dtype."""
     require_shape("add_rms_norm", "residual", residual, input.shape)
     normed_out, sum_out = out or (None, None)
-    total = finish(widen(input) + widen(residual), input.dtype)
+    total = finish(widen(input) + widen(residual), common_dtype(input, residual))
     normed = rms_norm(
         total, total.shape[-1:], weight, eps, weight_offset=weight_offset, round_before_weight=round_before_weight
     )
-    return finish(normed, input.dtype, normed_out), finish(total, input.dtype, sum_out)
+    return finish(normed, total.dtype, normed_out), finish(total, total.dtype, sum_out)
 
 
 def layer_norm(

@@ -25,6 +25,9 @@ def rope(
     require_shape("rope", "sin", sin, cos.shape)
     if cos.size(-1) % 2 or cos.size(-1) > q.size(-1):
         raise ValueError(f"rope: cos must have an even width of at most {q.size(-1)}, got {cos.size(-1)}")
+    length, tokens = q.size(-5 - from_end), cos.size(-2) if positions is None else positions.size(-1)
+    if tokens != length:
+        raise ValueError(f"rope: q has {length} positions, but there are angles for {tokens}")
 
     def per_token(table: Tensor) -> Tensor:
         table = widen(table) if positions is None else F.embedding(positions, widen(table))
