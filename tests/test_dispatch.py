@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import ridgeline
 from ridgeline import reference
 from ridgeline._library import native
+from ridgeline.ops._common import empty_contiguous, empty_like
 
 
 @pytest.fixture(autouse=True)
@@ -55,6 +56,13 @@ ridgeline.nn.RMSNorm, ridgeline.patch, ridgeline.unpatch
     assert [ending for ending in endings if ending in paths] == paths
 
 
+def test_the_log_is_silent_unless_it_is_1():
+    script = "import torch, ridgeline; ridgeline.silu(torch.ones(4))"
+    environment = os.environ | {"RIDGELINE_LOG": "false", "PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=True)
+    assert "ridgeline:" not in done.stderr
+
+
 def test_the_binding_has_every_operator():
     listing = (Path(__file__).parents[1] / "include/ridgeline/operators.def").read_text()
     names = [line.removeprefix("RL_OPERATOR(")[:-1] for line in listing.splitlines() if line.startswith("RL_OP")]
@@ -68,7 +76,10 @@ def test_the_binding_has_every_operator():
         (lambda x: ridgeline.silu(x > 0), ridgeline.ArgumentError, "silu: input .* torch.bool"),
         (lambda x: ridgeline.silu(x.view(6, 16, *[1] * 7)), ridgeline.ArgumentError, "silu: input has rank 9"),
         (lambda x: ridgeline.rms_norm(x, 16, [1.0] * 16), TypeError, "rms_norm: expected a tensor"),
-        (lambda x: ridgeline.rms_norm(x, 16, eps="small"), TypeError, "real number"),
+        (lambda x: ridgeline.rms_norm(x, 16, eps="small"), TypeError, "rms_norm: expected a real number"),
+        (lambda x: ridgeline.silu(None), TypeError, "silu: input must be a tensor"),
+        (lambda x: ridgeline.silu(x, out=[x]), TypeError, "silu: out must be a tensor"),
+        (lambda x: ridgeline.rms_norm(x, 16, x[0].to("meta")), ridgeline.ArgumentError, "weight is on the meta"),
         (lambda x: ridgeline.softmax(x, 2), IndexError, "softmax"),
         (lambda x: ridgeline.softmax(x, 2**32), ridgeline.ArgumentError, "softmax: .*4294967296"),
         (lambda x: ridgeline.add_rms_norm(x, x, out=x), ridgeline.ArgumentError, "tuple of 2"),
@@ -250,3 +261,55 @@ def test_other_threads_run_during_a_large_call():
     finally:
         sys.setswitchinterval(interval)
         worker.join()
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x,
+        lambda x: x.T,
+        lambda x: x[:1].T,
+        lambda x: x[:, ::2],
+        lambda x: x[:0],
+        lambda x: x[0, 0],
+        lambda x: x[:, :1].expand(6, 6),
+        lambda x: x.as_strided((4, 4), (1, 1)),
+        lambda x: x.view(2, 3, 1, 16).permute(3, 0, 2, 1),
+        lambda x: torch.complex(x, x),
+        lambda x: x.double(),
+        lambda x: x.to("meta"),
+        torch.nn.Parameter,
+    ],
+)
+def test_results_are_allocated_as_pytorch_would(x, view):
+    def form(tensor):
+        return type(tensor), tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad
+
+    like = view(x)
+    assert form(empty_like(like)) == form(torch.empty_like(like))
+    for dtype in (None, torch.bfloat16):
+        expected = torch.empty_like(like, dtype=dtype, memory_format=torch.contiguous_format)
+        assert form(empty_contiguous(like, dtype)) == form(expected)
+
+
+def test_results_follow_inference_mode_and_can_be_resized(x):
+    with torch.inference_mode():
+        assert ridgeline.silu(x).is_inference()
+    assert ridgeline.silu(x).resize_(1000).shape == (1000,)
+
+
+def test_a_result_too_large_for_the_device_raises_pytorchs_error(x):
+    with pytest.raises(torch.OutOfMemoryError if x.is_cuda else RuntimeError, match="memory"):
+        ridgeline.softmax(x[0, 0].expand(2**25, 2**25))
+
+
+def test_soft_targets_promote_the_loss(x):
+    logits, target = x.bfloat16(), x.softmax(1)
+    assert_close(ridgeline.cross_entropy(logits, target), F.cross_entropy(logits.float(), target))
+
+
+def test_the_reference_promotes_and_refuses_as_the_operators_do(x):
+    assert_close(reference.swiglu(x.bfloat16(), x), ridgeline.swiglu(x.bfloat16(), x))
+    assert_close(reference.add_rms_norm(x.bfloat16(), x), ridgeline.add_rms_norm(x.bfloat16(), x))
+    with pytest.raises(ValueError, match="rope: q has 3 positions"):
+        ridgeline.rope(x.view(1, 2, 3, 16).double(), None, x[:1], x[:1])

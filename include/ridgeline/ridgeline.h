@@ -13,4 +13,7 @@
 #include "ridgeline/rope.h"
 #include "ridgeline/softmax.h"
 
+/* Whether calls print their schedules: $RIDGELINE_LOG was "1" at the first call of this or of an operator. */
+RL_API bool rl_is_logging(void);
+
 #endif

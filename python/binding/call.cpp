@@ -27,6 +27,13 @@ Call::~Call() {
   for (DLManagedTensorVersioned* workspace : workspaces_) workspace->deleter(workspace);
 }
 
+bool Call::refuse_type(PyObject* object, const char* expected) const {
+  if (!PyErr_ExceptionMatches(PyExc_TypeError)) return false;
+  PyErr_Clear();
+  PyErr_Format(PyExc_TypeError, "%s: expected %s, not %R", name_, expected, object);
+  return false;
+}
+
 bool Call::add_tensor(PyObject* tensor, rl_tensor& view) {
   if (!is_tensor(tensor)) {
     PyErr_Format(PyExc_TypeError, "%s: expected a tensor, not %S", name_, Py_TYPE(tensor));

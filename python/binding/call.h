@@ -26,6 +26,9 @@ class Call {
 
   const char* name() const { return name_; }
 
+  // Puts the operator's name into a pending TypeError. Returns false.
+  bool refuse_type(PyObject* object, const char* expected) const;
+
   // The first tensor picks the device; the library checks that the others agree.
   bool add_tensor(PyObject* tensor, rl_tensor& view);
 
@@ -62,7 +65,9 @@ struct Argument;
 template <>
 struct Argument<const rl_tensor*> {
   const rl_tensor* value = nullptr;
-  rl_tensor view{};
+  rl_tensor view;
+
+  Argument() {}  // NOLINT: leaves the view unset, since clearing it takes longer than filling it
 
   bool parse(Call& call, PyObject* object) {
     if (object == Py_None) return true;
@@ -88,7 +93,7 @@ struct Argument<T> {
 
   bool parse(Call& call, PyObject* object) {
     const long long wide = PyLong_AsLongLong(object);
-    if (wide == -1 && PyErr_Occurred()) return false;
+    if (wide == -1 && PyErr_Occurred()) return call.refuse_type(object, "an integer");
     value = static_cast<T>(wide);
     if (std::in_range<T>(wide)) return true;
     PyErr_Format(torch.argument_error, "%s: the integer %lld is out of range", call.name(), wide);
@@ -100,10 +105,10 @@ template <std::floating_point T>
 struct Argument<T> {
   T value = 0;
 
-  bool parse(Call& /*call*/, PyObject* object) {
+  bool parse(Call& call, PyObject* object) {
     const double wide = PyFloat_AsDouble(object);
     value = static_cast<T>(wide);
-    return wide != -1 || !PyErr_Occurred();
+    return wide != -1 || !PyErr_Occurred() || call.refuse_type(object, "a real number");
   }
 };
 

@@ -12,22 +12,14 @@ struct Probe {
   PyObject* idle_value;
 };
 
-PyTypeObject* parameter_type;
 PyObject* is_grad_enabled;
 PyObject* is_neg;
 PyObject* is_conj_name;
 PyObject* requires_grad_name;
 std::vector<Probe> probes;
 
-// Consumes `result`. Identity is enough, as the values compared are booleans and small integers.
-bool is(PyObject* result, PyObject* expected) {
-  const bool same = result == expected;
-  Py_XDECREF(result);
-  return same;
-}
-
 bool is_plain(PyObject* tensor) {
-  if (Py_TYPE(tensor) != torch.tensor_type && Py_TYPE(tensor) != parameter_type) return false;
+  if (!is_ordinary(tensor)) return false;
   rl_tensor view;
   if (!view_tensor("classify", tensor, view)) return false;
   // DLPack does not show that a view is conjugated or negated.
@@ -58,8 +50,7 @@ Path choose_path(PyObject* arguments) {
 
 PyObject* set_probes(PyObject* /*module*/, PyObject* args) {
   PyObject* pairs = nullptr;
-  if (!PyArg_ParseTuple(args, "O!OOO!", &PyType_Type, &parameter_type, &is_grad_enabled, &is_neg, &PyTuple_Type,
-                        &pairs)) {
+  if (!PyArg_ParseTuple(args, "OOO!", &is_grad_enabled, &is_neg, &PyTuple_Type, &pairs)) {
     return nullptr;
   }
   Py_INCREF(args);  // keeps all the borrowed objects alive

@@ -13,7 +13,7 @@ enum class Path : uint8_t {
   kGeneral    // anything else
 };
 
-// set_probes(parameter_type, is_grad_enabled, is_neg, probes): each probe is a pair of a function without arguments
+// set_probes(is_grad_enabled, is_neg, probes): each probe is a pair of a function without arguments
 // and what it returns while no mode, transform or tracer is active.
 PyObject* set_probes(PyObject* module, PyObject* args);
 

@@ -1,4 +1,5 @@
 // The module ridgeline.lib._native: one function for each line of operators.def, and the library's services.
+#include "allocate.h"
 #include "call.h"
 #include "classify.h"
 #include "ridgeline/ridgeline.h"
@@ -8,6 +9,8 @@ namespace rl::python {
 namespace {
 
 PyObject* version(PyObject* /*module*/, PyObject* /*unused*/) { return PyUnicode_FromString(rl_version()); }
+
+PyObject* is_logging(PyObject* /*module*/, PyObject* /*unused*/) { return PyBool_FromLong(rl_is_logging()); }
 
 PyObject* cpu_backends(PyObject* /*module*/, PyObject* /*unused*/) { return PyUnicode_FromString(rl_cpu_backends()); }
 
@@ -40,7 +43,11 @@ PyMethodDef methods[] = {
     {"connect", connect, METH_VARARGS, nullptr},
     {"set_probes", set_probes, METH_VARARGS, nullptr},
     {"classify", classify, METH_O, nullptr},
+    {"set_allocators", set_allocators, METH_VARARGS, nullptr},
+    {"empty_like", empty_like, METH_O, nullptr},
+    fast_method("empty_contiguous", empty_contiguous),
     {"version", version, METH_NOARGS, nullptr},
+    {"is_logging", is_logging, METH_NOARGS, nullptr},
     {"cpu_backends", cpu_backends, METH_NOARGS, nullptr},
     {"select_cpu_backend", select_cpu_backend, METH_VARARGS, nullptr},
     {"backend_name", backend_name, METH_VARARGS, nullptr},

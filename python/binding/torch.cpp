@@ -39,9 +39,12 @@ bool refuse(const char* operator_name, PyObject* tensor, const char* attribute) 
 
 PyObject* connect(PyObject* /*module*/, PyObject* args) {
   PyObject* tensor_type = nullptr;
+  PyObject* parameter_type = nullptr;
   PyObject* argument_error = nullptr;
-  if (!PyArg_ParseTuple(args, "O!O", &PyType_Type, &tensor_type, &argument_error)) return nullptr;
+  if (!PyArg_ParseTuple(args, "O!O!O", &PyType_Type, &tensor_type, &PyType_Type, &parameter_type, &argument_error))
+    return nullptr;
   torch.tensor_type = reinterpret_cast<PyTypeObject*>(Py_NewRef(tensor_type));
+  torch.parameter_type = reinterpret_cast<PyTypeObject*>(Py_NewRef(parameter_type));
   torch.argument_error = Py_NewRef(argument_error);
 
   // Python loads PyTorch's libraries privately, so a global lookup would not see these.

@@ -12,6 +12,7 @@ namespace rl::python {
 
 struct Torch {
   PyTypeObject* tensor_type;
+  PyTypeObject* parameter_type;
   PyObject* argument_error;
   const DLPackExchangeAPI* exchange;
   int32_t (*parallel_for)(int64_t begin, int64_t end, int64_t grain, rl_task task, void* state);
@@ -21,10 +22,22 @@ struct Torch {
 // Filled once by connect(), before any other function of the module is called.
 extern Torch torch;
 
-// connect(tensor_type, argument_error)
+// connect(tensor_type, parameter_type, argument_error)
 PyObject* connect(PyObject* module, PyObject* args);
 
 inline bool is_tensor(PyObject* object) { return PyObject_TypeCheck(object, torch.tensor_type) != 0; }
+
+// A tensor or a parameter, and not a subclass that may override operators.
+inline bool is_ordinary(PyObject* object) {
+  return Py_TYPE(object) == torch.tensor_type || Py_TYPE(object) == torch.parameter_type;
+}
+
+// Consumes `result`. Identity is enough, as the values compared are booleans and small integers.
+inline bool is(PyObject* result, PyObject* expected) {
+  const bool same = result == expected;
+  Py_XDECREF(result);
+  return same;
+}
 
 // Describes a tensor to the library. If that cannot be done, sets a Python exception and returns false.
 bool view_tensor(const char* operator_name, PyObject* tensor, rl_tensor& view);

@@ -1,7 +1,6 @@
 """Decides, once for all operators, how a call reaches the library. docs/pytorch.md describes the four paths."""
 
 import inspect
-import os
 import sys
 from collections.abc import Callable, Sequence
 from types import MethodType
@@ -12,7 +11,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ridgeline import _torch_private
-from ridgeline._library import ArgumentError, native
+from ridgeline._library import DTYPES, ArgumentError, native
 
 Result = TypeVar("Result")
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -24,7 +23,6 @@ Out = Tensor | Sequence[Tensor | None] | None
 
 _DIRECT, _AUTOGRAD, _GENERAL = range(3)  # the binding's Path
 _MAX_RANK = 8
-_NATIVE_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int64, torch.uint8, torch.complex64)
 _REFERENCE_DTYPES = (torch.float64, torch.complex128)
 # ROCm builds of PyTorch also call their devices "cuda".
 _NATIVE_DEVICES = ("cpu", "meta") if torch.version.hip else ("cpu", "cuda", "meta")
@@ -36,12 +34,12 @@ _SCHEMA_TYPES: dict[Any, str] = {
     float: "float",
     torch.dtype: "ScalarType",
 }
-_LOG = os.environ.get("RIDGELINE_LOG", "0") not in ("", "0")
+_LOG = native.is_logging()
 
 _library = torch.library.Library("ridgeline", "DEF")
 _classify = native.classify
 _is_inference = Tensor.is_inference
-native.set_probes(torch.nn.Parameter, torch.is_grad_enabled, Tensor.is_neg, _torch_private.IDLE_PROBES)
+native.set_probes(torch.is_grad_enabled, Tensor.is_neg, _torch_private.IDLE_PROBES)
 
 
 class _NoLaunch:
@@ -61,6 +59,7 @@ class Kernel(Generic[Result]):
         parameters = [p for p in list(signature.parameters.values())[1:] if p.default is p.empty]
         returned = signature.return_annotation
         self.argument_names = tuple(parameter.name for parameter in parameters)
+        self.required_tensors = tuple(parameter.name for parameter in parameters if parameter.annotation is Tensor)
         self.output_count = len(get_args(returned)) if get_origin(returned) is tuple else 1
         arguments = ", ".join(f"{_SCHEMA_TYPES[p.annotation]} {p.name}" for p in parameters)
         schema = f"{self.name}({arguments}) -> ({', '.join(['Tensor'] * self.output_count)})"
@@ -143,16 +142,26 @@ class Kernel(Generic[Result]):
 
     def _run_general(self, args: tuple[Any, ...]) -> Result:
         use_reference = _torch_private.is_transforming() or (not self.has_backward and needs_grad(*args))
+        on_meta, elsewhere, mistyped = "", "", ""
         for name, argument in zip(self.argument_names, args, strict=True):
             if not isinstance(argument, Tensor):
+                if name in self.required_tensors and not hasattr(argument, "__torch_function__"):
+                    mistyped = f"{name} must be a tensor, not {type(argument)}"
                 continue
+            on_meta, elsewhere = (name, elsewhere) if argument.is_meta else (on_meta, name)
             if argument.dtype in _REFERENCE_DTYPES or argument.device.type not in _NATIVE_DEVICES:
                 use_reference = True
-            elif argument.dtype not in _NATIVE_DTYPES:
+            elif argument.dtype not in DTYPES:
                 raise ArgumentError(f"{self.name}: {name} has the unsupported dtype {argument.dtype}")
             elif argument.dim() > _MAX_RANK:
                 raise ArgumentError(f"{self.name}: {name} has rank {argument.dim()}, above the limit of {_MAX_RANK}")
-        return self.run_reference(*args) if use_reference else self.operator(*args)
+        if on_meta and elsewhere:  # the dispatcher would run the fake kernel, and return memory that nothing wrote
+            raise ArgumentError(f"{self.name}: {on_meta} is on the meta device, but {elsewhere} is not")
+        if use_reference:
+            return self.run_reference(*args)
+        if mistyped:
+            raise TypeError(f"{self.name}: {mistyped}")
+        return self.operator(*args)
 
     def _run_into(self, out: Any, args: tuple[Any, ...]) -> Result:
         outs: tuple[Any, ...]
@@ -165,6 +174,8 @@ class Kernel(Generic[Result]):
             raise ArgumentError(f"{self.name}: out must be a tuple of {self.output_count} tensors")
         if not is_dynamo_compiling() and _classify(args + outs) == _DIRECT:
             for tensor in written:
+                if not isinstance(tensor, Tensor):
+                    raise TypeError(f"{self.name}: out must be a tensor, not {type(tensor)}")
                 if _is_inference(tensor) and not torch.is_inference_mode_enabled():
                     raise ArgumentError(f"{self.name}: out is an inference tensor, but inference mode is off")
             result = self.direct(*args, *outs)

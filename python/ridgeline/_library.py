@@ -7,6 +7,8 @@ import torch
 
 __all__ = ["ArgumentError", "backend_name", "cpu_backends", "select_cpu_backend"]
 
+# In the order of rl_dtype.
+DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int64, torch.uint8, torch.complex64)
 _DEVICE_TYPES = {"cpu": 0, "cuda": 1}
 
 
@@ -17,7 +19,7 @@ class ArgumentError(RuntimeError, ValueError):
 
 
 native: Any = importlib.import_module("ridgeline.lib._native")
-native.connect(torch.Tensor, ArgumentError)
+native.connect(torch.Tensor, torch.nn.Parameter, ArgumentError)
 
 __version__: str = native.version()
 

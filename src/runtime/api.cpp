@@ -81,6 +81,8 @@ const char* rl_last_error(void) { return rl::last_error.c_str(); }
 
 const char* rl_version(void) { return RL_VERSION; }
 
+bool rl_is_logging(void) { return rl::logging(); }
+
 const char* rl_cpu_backends(void) {
   const char* names = "";
   rl::guarded("cpu_backends", [&] { names = rl::cpu_backend_names().c_str(); });

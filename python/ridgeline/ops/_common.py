@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ridgeline._dispatch import Grads
-from ridgeline._library import ArgumentError
-from ridgeline._torch_private import autocast_device_types, is_any_autocast_enabled
+from ridgeline._library import DTYPES, ArgumentError, native
+from ridgeline._torch_private import STRIDED_ALLOCATION, autocast_device_types, is_any_autocast_enabled
 
 ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3}  # rl_activation
 ACTIVATION_NAMES = tuple(ACTIVATIONS)
@@ -29,7 +29,7 @@ def autocasts_like(aten_operator: str) -> Callable[[Tensor], bool]:
     device_types = autocast_device_types(aten_operator)
 
     def widens(input: Tensor) -> bool:
-        if not is_any_autocast_enabled() or input.dtype not in HALF_DTYPES:
+        if input.dtype not in HALF_DTYPES or not is_any_autocast_enabled():
             return False
         device_type = input.device.type
         return device_type in device_types and torch.is_autocast_enabled(device_type)
@@ -46,9 +46,16 @@ def promote(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     return first.to(dtype), second.to(dtype)
 
 
-def empty_contiguous(like: Tensor) -> Tensor:
-    """An output for the operators whose PyTorch counterpart is contiguous whatever the input: callers `view` it."""
-    return torch.empty_like(like, memory_format=torch.contiguous_format)
+def _empty_contiguous(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    return torch.empty_like(like, dtype=dtype, memory_format=torch.contiguous_format)
+
+
+native.set_allocators(DTYPES, *STRIDED_ALLOCATION, torch.empty_like, _empty_contiguous)
+
+# Quicker than torch.empty_like, for kernel functions only: Dynamo cannot trace them. The second takes an optional
+# dtype, and is for the operators whose PyTorch counterpart is contiguous whatever the input.
+empty_like: Callable[[Tensor], Tensor] = native.empty_like
+empty_contiguous: Callable[..., Tensor] = native.empty_contiguous
 
 
 def vjp(function: Callable[..., Any], result_grad: Any, *inputs: Tensor | None) -> Grads:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ridgeline._dispatch import Grads, Native, Needs, kernel, needs_grad
 from ridgeline._library import ArgumentError
-from ridgeline.ops._common import ACTIVATION_NAMES, ACTIVATIONS, APPROXIMATIONS, TANH_FORMS, choose, vjp
+from ridgeline.ops._common import ACTIVATION_NAMES, ACTIVATIONS, APPROXIMATIONS, TANH_FORMS, choose, empty_like, vjp
 
 __all__ = ["bias_add", "gelu", "silu"]
 
@@ -42,14 +42,14 @@ def bias_add(
 
 @kernel(lambda reference, input: reference.silu(input))
 def _silu(native: Native, input: Tensor, out: Tensor | None = None) -> Tensor:
-    out = torch.empty_like(input) if out is None else out
+    out = empty_like(input) if out is None else out
     native.silu(input, out)
     return out
 
 
 @kernel(lambda reference, grad, input: vjp(reference.silu, grad, input)[0])
 def _silu_backward(native: Native, grad: Tensor, input: Tensor) -> Tensor:
-    input_grad = torch.empty_like(input)
+    input_grad = empty_like(input)
     native.silu_backward(grad, input, input_grad)
     return input_grad
 
@@ -61,14 +61,14 @@ def _silu_gradients(needs: Needs, grad: Tensor, input: Tensor) -> Grads:
 
 @kernel(lambda reference, input, tanh_form: reference.gelu(input, APPROXIMATIONS[tanh_form]))
 def _gelu(native: Native, input: Tensor, tanh_form: bool, out: Tensor | None = None) -> Tensor:
-    out = torch.empty_like(input) if out is None else out
+    out = empty_like(input) if out is None else out
     native.gelu(input, tanh_form, out)
     return out
 
 
 @kernel(lambda reference, grad, input, form: vjp(lambda x: _gelu.reference(reference, x, form), grad, input)[0])
 def _gelu_backward(native: Native, grad: Tensor, input: Tensor, tanh_form: bool) -> Tensor:
-    input_grad = torch.empty_like(input)
+    input_grad = empty_like(input)
     native.gelu_backward(grad, input, tanh_form, input_grad)
     return input_grad
 
@@ -82,7 +82,7 @@ def _gelu_gradients(needs: Needs, grad: Tensor, input: Tensor, tanh_form: bool) 
 def _bias_add(
     native: Native, input: Tensor, bias: Tensor, dim: int, activation: int, out: Tensor | None = None
 ) -> Tensor:
-    out = torch.empty_like(input) if out is None else out
+    out = empty_like(input) if out is None else out
     native.bias_add(input, bias, dim, activation, out)
     return out
 
@@ -97,8 +97,8 @@ def _bias_add_backward_reference(
 def _bias_add_backward(
     native: Native, grad: Tensor, input: Tensor, bias: Tensor, dim: int, activation: int, needs_bias: bool
 ) -> tuple[Tensor, Tensor | None]:
-    input_grad = torch.empty_like(input)
-    bias_grad = torch.empty_like(bias) if needs_bias else None
+    input_grad = empty_like(input)
+    bias_grad = empty_like(bias) if needs_bias else None
     native.bias_add_backward(grad, input, bias, dim, activation, input_grad, bias_grad)
     return input_grad, bias_grad
 

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ridgeline._dispatch import Grads, Native, Needs, kernel, needs_grad
 from ridgeline._library import ArgumentError
+from ridgeline.ops._common import empty_like
 
 __all__ = ["dropout"]
 
@@ -26,7 +27,7 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
 
 @kernel(lambda reference, input, seed, p: reference.seeded_dropout(input, seed, p))
 def _dropout(native: Native, input: Tensor, seed: Tensor, p: float, out: Tensor | None = None) -> Tensor:
-    out = torch.empty_like(input) if out is None else out
+    out = empty_like(input) if out is None else out
     native.dropout(input, seed, p, out)
     return out
 

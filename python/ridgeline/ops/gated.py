@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ridgeline._dispatch import Grads, Native, Needs, kernel
 from ridgeline._library import ArgumentError
-from ridgeline.ops._common import APPROXIMATIONS, TANH_FORMS, choose, promote, vjp
+from ridgeline.ops._common import APPROXIMATIONS, TANH_FORMS, choose, empty_like, promote, vjp
 
 __all__ = ["geglu", "swiglu"]
 
@@ -38,13 +37,13 @@ def _halves(operator: str, packed: Tensor) -> Sequence[Tensor]:
 
 def _empty_product(gate: Tensor, up: Tensor) -> Tensor:
     if gate.shape == up.shape:
-        return torch.empty_like(gate)
+        return empty_like(gate)
     # The library refuses shapes that do not broadcast.
     pairs = zip_longest(reversed(gate.shape), reversed(up.shape), fillvalue=1)
     shape = tuple(other if size == 1 else size for size, other in pairs)[::-1]
     for operand in (gate, up):
         if operand.dim() == len(shape) and operand.shape == shape:
-            return torch.empty_like(operand)
+            return empty_like(operand)
     return gate.new_empty(shape)
 
 
@@ -53,10 +52,10 @@ def _plan_backward(
 ) -> tuple[Sequence[Tensor], Sequence[Tensor], tuple[Tensor, Tensor | None]]:
     """The operands to read, the views to write and the results. Autograd sums the result of a broadcast operand."""
     if up is None:
-        packed_grad = torch.empty_like(gate)
+        packed_grad = empty_like(gate)
         return _halves(operator, gate), _halves(operator, packed_grad), (packed_grad, None)
     same = gate.dim() == up.dim() and gate.shape == up.shape
-    grads = torch.empty_like(gate if same else grad), torch.empty_like(up if same else grad)
+    grads = empty_like(gate if same else grad), empty_like(up if same else grad)
     return (gate, up), grads, grads
 
 

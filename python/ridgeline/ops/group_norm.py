@@ -7,7 +7,15 @@ from torch import Tensor
 
 from ridgeline._dispatch import Grads, Native, Needs, kernel
 from ridgeline._library import ArgumentError
-from ridgeline.ops._common import ACTIVATION_NAMES, ACTIVATIONS, autocasts_like, choose, empty_contiguous, vjp
+from ridgeline.ops._common import (
+    ACTIVATION_NAMES,
+    ACTIVATIONS,
+    autocasts_like,
+    choose,
+    empty_contiguous,
+    empty_like,
+    vjp,
+)
 
 __all__ = ["group_norm"]
 
@@ -85,8 +93,8 @@ def _group_norm_backward(
     needs_bias: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     input_grad = _empty_in_order_of(input)
-    weight_grad = torch.empty_like(weight) if needs_weight and weight is not None else None
-    bias_grad = torch.empty_like(bias) if needs_bias and bias is not None else None
+    weight_grad = empty_like(weight) if needs_weight and weight is not None else None
+    bias_grad = empty_like(bias) if needs_bias and bias is not None else None
     native.group_norm_backward(
         grad, input, weight, bias, statistics, groups, activation, input_grad, weight_grad, bias_grad
     )

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ridgeline._dispatch import Grads, Native, Needs, is_direct, kernel, log
 from ridgeline._library import ArgumentError, native
-from ridgeline.ops._common import autocasts_like, choose, vjp
+from ridgeline.ops._common import autocasts_like, choose, empty_like, vjp
 
 __all__ = ["cross_entropy"]
 
@@ -34,7 +34,11 @@ def cross_entropy(
     dtype = torch.float32 if _autocast_widens(input) else input.dtype
     if target.dtype == torch.uint8:
         target = target.long()
-    run = _cross_entropy.run_reference if target.is_floating_point() else _cross_entropy.run
+    run = _cross_entropy.run
+    if target.is_floating_point():
+        run, dtype = _cross_entropy.run_reference, torch.promote_types(dtype, target.dtype)
+    elif input.ndim == 1 and target.shape == (1,):
+        target = target[0]
     return run(input, target, weight, dtype, ignore_index, code, label_smoothing, softcap or 0.0)
 
 
@@ -94,7 +98,7 @@ def _cross_entropy_backward(
     label_smoothing: float,
     softcap: float,
 ) -> Tensor:
-    input_grad = torch.empty_like(input)
+    input_grad = empty_like(input)
     native.cross_entropy_backward(
         grad, input, target, weight, ignore_index, reduction, label_smoothing, softcap, False, input_grad
     )
@@ -114,7 +118,7 @@ class CrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, input: Tensor, target: Tensor, weight: Any, dtype: torch.dtype, *options: Any) -> Tensor:
-        early_grad = torch.empty_like(input)
+        early_grad = empty_like(input)
         loss = _cross_entropy.launch(input, target, weight, dtype, *options, early_grad)
         # Saved rather than kept on ctx, so that checkpointing and offloading can free it.
         ctx.save_for_backward(input, target, weight, early_grad)

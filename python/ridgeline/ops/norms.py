@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ridgeline._dispatch import Grads, Native, Needs, kernel
 from ridgeline._library import ArgumentError
-from ridgeline.ops._common import autocasts_like, empty_contiguous, promote, vjp
+from ridgeline.ops._common import autocasts_like, empty_contiguous, empty_like, promote, vjp
 
 __all__ = ["add_rms_norm", "layer_norm", "rms_norm"]
 
@@ -74,10 +74,13 @@ def layer_norm(
 
 
 def _normalized_rank(operator: str, input: Tensor, normalized_shape: Any) -> int:
+    sizes = input.shape
+    if sizes and normalized_shape == (sizes[-1],):  # by far the commonest case, in a third of the time
+        return 1
     shape = tuple(normalized_shape) if isinstance(normalized_shape, (tuple, list)) else (normalized_shape,)
     rank = len(shape)
-    if not rank or tuple(input.shape)[-rank:] != shape:
-        raise ArgumentError(f"{operator}: normalized_shape {list(shape)} must end input's shape {list(input.shape)}")
+    if not rank or tuple(sizes)[-rank:] != shape:
+        raise ArgumentError(f"{operator}: normalized_shape {list(shape)} must end input's shape {list(sizes)}")
     return rank
 
 
@@ -134,8 +137,8 @@ def _rms_norm_backward(
     weight_offset: float,
     needs_weight: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    input_grad = torch.empty_like(input)
-    weight_grad = torch.empty_like(weight) if needs_weight and weight is not None else None
+    input_grad = empty_like(input)
+    weight_grad = empty_like(weight) if needs_weight and weight is not None else None
     native.rms_norm_backward(grad, sum_grad, input, weight, rank, eps, weight_offset, input_grad, weight_grad)
     return input_grad, weight_grad
 
@@ -162,7 +165,7 @@ def _add_rms_norm(
     sum_out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     out = empty_contiguous(input) if out is None else out
-    sum_out = torch.empty_like(input) if sum_out is None else sum_out
+    sum_out = empty_like(input) if sum_out is None else sum_out
     native.add_rms_norm(input, residual, weight, eps, weight_offset, round_before_weight, out, sum_out)
     return out, sum_out
 
@@ -208,9 +211,9 @@ def _layer_norm_backward(
     needs_weight: bool,
     needs_bias: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    input_grad = torch.empty_like(input)
-    weight_grad = torch.empty_like(weight) if needs_weight and weight is not None else None
-    bias_grad = torch.empty_like(bias) if needs_bias and bias is not None else None
+    input_grad = empty_like(input)
+    weight_grad = empty_like(weight) if needs_weight and weight is not None else None
+    bias_grad = empty_like(bias) if needs_bias and bias is not None else None
     native.layer_norm_backward(grad, input, weight, rank, eps, input_grad, weight_grad, bias_grad)
     return input_grad, weight_grad, bias_grad
 

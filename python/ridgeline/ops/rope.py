@@ -2,11 +2,10 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ridgeline._dispatch import Grads, Native, Needs, kernel, needs_grad
-from ridgeline.ops._common import vjp
+from ridgeline.ops._common import empty_like, vjp
 
 __all__ = ["rope"]
 
@@ -50,8 +49,8 @@ def _rope(
     q_out: Tensor | None = None,
     k_out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    q_out = torch.empty_like(q) if q_out is None else q_out
-    k_out = torch.empty_like(k) if k_out is None and k is not None else k_out
+    q_out = empty_like(q) if q_out is None else q_out
+    k_out = empty_like(k) if k_out is None and k is not None else k_out
     native.rope(q, k, cos, sin, positions, heads_dim, interleaved, q_out, k_out)
     return q_out, k_out
 
@@ -75,8 +74,8 @@ def _rope_backward(
     heads_dim: int,
     interleaved: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    q_grad = torch.empty_like(q_out_grad)
-    k_grad = None if k_out_grad is None else torch.empty_like(k_out_grad)
+    q_grad = empty_like(q_out_grad)
+    k_grad = None if k_out_grad is None else empty_like(k_out_grad)
     native.rope_backward(q_out_grad, k_out_grad, cos, sin, positions, heads_dim, interleaved, q_grad, k_grad)
     return q_grad, k_grad
 

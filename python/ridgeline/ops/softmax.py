@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ridgeline._dispatch import Grads, Native, Needs, kernel
 from ridgeline._library import ArgumentError
-from ridgeline.ops._common import HALF_DTYPES, autocasts_like
+from ridgeline.ops._common import HALF_DTYPES, autocasts_like, empty_contiguous
 
 __all__ = ["log_softmax", "softmax"]
 
@@ -37,17 +37,13 @@ def _cast(operator: str, input: Tensor, dtype: torch.dtype | None, out: Tensor |
     return input, dtype
 
 
-def _empty(like: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.empty_like(like, dtype=dtype, memory_format=torch.contiguous_format)
-
-
 def _keep(output: Tensor, input: Tensor, dim: int, _: torch.dtype) -> tuple[Any, Any]:
     return (output,), (dim, input.dtype)
 
 
 @kernel(lambda reference, input, dim, dtype: reference.softmax(input, dim, dtype))
 def _softmax(native: Native, input: Tensor, dim: int, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
-    out = _empty(input, dtype) if out is None else out
+    out = empty_contiguous(input, dtype) if out is None else out
     native.softmax(input, dim, out)
     return out
 
@@ -59,7 +55,7 @@ def _softmax_backward_reference(_: Any, grad: Tensor, output: Tensor, dim: int, 
 
 @kernel(_softmax_backward_reference)
 def _softmax_backward(native: Native, grad: Tensor, output: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
-    input_grad = _empty(output, dtype)
+    input_grad = empty_contiguous(output, dtype)
     native.softmax_backward(grad, output, dim, input_grad)
     return input_grad
 
@@ -71,7 +67,7 @@ def _softmax_gradients(needs: Needs, grad: Tensor, output: Tensor, dim: int, dty
 
 @kernel(lambda reference, input, dim, dtype: reference.log_softmax(input, dim, dtype))
 def _log_softmax(native: Native, input: Tensor, dim: int, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
-    out = _empty(input, dtype) if out is None else out
+    out = empty_contiguous(input, dtype) if out is None else out
     native.log_softmax(input, dim, out)
     return out
 
@@ -82,7 +78,7 @@ def _log_softmax_backward_reference(_: Any, grad: Tensor, output: Tensor, dim: i
 
 @kernel(_log_softmax_backward_reference)
 def _log_softmax_backward(native: Native, grad: Tensor, output: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
-    input_grad = _empty(output, dtype)
+    input_grad = empty_contiguous(output, dtype)
     native.log_softmax_backward(grad, output, dim, input_grad)
     return input_grad
 
