@@ -36,7 +36,8 @@ def cross_entropy(
         target = target.long()
     run = _cross_entropy.run
     if target.is_floating_point():
-        run, dtype = _cross_entropy.run_reference, torch.promote_types(dtype, target.dtype)
+        run = _cross_entropy.run_reference
+        dtype = torch.promote_types(dtype, target.dtype)
     elif input.ndim == 1 and target.shape == (1,):
         target = target[0]
     return run(input, target, weight, dtype, ignore_index, code, label_smoothing, softcap or 0.0)
