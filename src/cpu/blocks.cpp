@@ -1,21 +1,30 @@
 #include "cpu/blocks.h"
 
+#include <vector>
+
 #include "cpu/bundle.h"
 #include "cpu/copy_tile.h"
 
 namespace rl::cpu {
 namespace {
 
-constexpr int64_t kBlockElements = 8192;      // staged operands stay in L1 or L2; bookkeeping is negligible
-constexpr int64_t kAcrossRows = 64;           // two cache lines of each column of a transposed operand
-constexpr int64_t kAcrossColumns = 256;       // of a piece, when rows may be cut
-constexpr int64_t kAcrossElements = 1 << 17;  // bounds a staged block of wide rows
-constexpr int64_t kRowsPerFloatSum = 64;      // column sums then move to doubles, which bounds their error
-constexpr int64_t kMostGroups = 64;           // of partial column sums; independent of the thread count
+constexpr int64_t kBlockElements = 8192;         // staged operands stay in L1 or L2; bookkeeping is negligible
+constexpr int64_t kAcrossRows = 64;              // two cache lines of each column of a transposed operand
+constexpr int64_t kAcrossColumns = 256;          // of a piece, when rows may be cut
+constexpr int64_t kAcrossElements = 1 << 17;     // bounds a staged block of wide rows
+constexpr int64_t kRowsPerFloatSum = 64;         // column sums then move to doubles, which bounds their error
+constexpr int64_t kShortestPart = 1 << 15;       // of a shared row, whose every pass starts the threads again
+constexpr int64_t kMostGroups = 64;              // of partial column sums; independent of the thread count
+constexpr int64_t kLeastStreamed = 8 << 20;      // bytes of all operands
+constexpr int64_t kShortestRaggedStream = 4096;  // bytes of a row, whose ends go through the cache
+static_assert(kSegment % kStretch == 0 && kShortestPart > kWidestUnsegmented);
 
 bool lie_abreast(const Layout& layout, std::span<const Operand> operands) {
-  const auto adjacent = [](const Operand& operand) { return operand.strides[1] == size_of(operand.dtype); };
-  return layout.sizes[1] >= kBundle / 4 && layout.width() <= kStretch && std::ranges::all_of(operands, adjacent);
+  const auto adjacent = [](const Operand& operand) {
+    return !is_streamed(operand.role) || operand.strides[1] == size_of(operand.dtype);
+  };
+  return layout.sizes[1] >= kBundle / 4 && layout.width() <= kWidestUnsegmented &&
+         std::ranges::all_of(operands, adjacent);
 }
 
 bool is_sum(const Operand& operand) { return operand.role == Role::kColumnSum && operand.present(); }
@@ -43,14 +52,61 @@ class Schedule {
   int64_t blocks() const { return blocks_; }
   int64_t elements() const { return layout_.rows * layout_.width(); }
 
-  void log(const Device& device) const {
+  // Outputs that the call itself would push out of the cache go straight to memory, which saves reading their lines
+  // first. Those of a fresh page or of an input are in the cache anyway.
+  void prepare_outputs(const Device& device) {
+    int64_t traffic = 0;
+    bool streamable = !abreast_;
+    for (const Operand& operand : operands_) {
+      const int64_t reach = operand.extent.end - operand.extent.first;
+      const int64_t bytes = elements() * size_of(operand.dtype);
+      traffic += std::min(reach, bytes);
+      if (operand.role == Role::kOut && reach == bytes && prefer_huge_pages(operand.extent)) streamable = false;
+    }
+    streams_ = streamable && traffic >= kLeastStreamed && traffic >= cache_bytes(device.context().threads) &&
+               std::ranges::all_of(operands_, [&](const Operand& operand) { return allows_streaming(operand); });
+  }
+
+  // The threads for each row: several if there are too few rows, all dense, to keep them busy.
+  int64_t parts_of_row(const Device& device) const {
+    if (!kernel_.whole_rows || !kernel_.shareable || layout_.width() < 2 * kShortestPart || layout_.rows == 0) return 1;
+    const auto gathered = [&](const Operand& operand) {
+      return needs_staging(operand) || operand.pattern == Pattern::kStrided;
+    };
+    if (std::ranges::any_of(operands_, gathered)) return 1;
+    return std::clamp<int64_t>(device.context().threads / layout_.rows, 1, layout_.width() / kShortestPart);
+  }
+
+  void run_in_parts(const Device& device, int64_t parts) const {
+    std::vector<Scratch> common(layout_.rows);
+    const auto run_part = [&](int64_t row, RowPart part) {
+      Block block{operands_.data(), {}, {}, 0, 0, common[row], &part};
+      TileView views[kMaxOperands];
+      locate(row, block, views);
+      for (size_t i = 0; i < operands_.size(); ++i) block.data[i] = views[i].data;
+      kernel_.run(kernel_.program, block);
+      return part.reductions;
+    };
+    int reductions = 0;  // a run without work counts them, and takes the scratch memory before threads share it
+    for (int64_t row = 0; row < layout_.rows; ++row) reductions = run_part(row, {0, 0, -1});
+    const int64_t segments = ceil_div(layout_.width(), kSegment);
+    const auto edge = [&](int64_t part) { return std::min(segments * part / parts * kSegment, layout_.width()); };
+    for (int pass = 0; pass <= reductions; ++pass) {
+      device.parallel_for(layout_.rows * parts, elements(), [&](int64_t begin, int64_t end) {
+        for (int64_t i = begin; i < end; ++i) run_part(i / parts, {edge(i % parts), edge(i % parts + 1), pass});
+      });
+    }
+  }
+
+  void log(const Device& device, int64_t parts) const {
+    if (parts > 1) return device.log("rows shared, ", layout_.rows, " in ", parts, " parts each");
     const bool staged = std::ranges::any_of(operands_, [&](const Operand& operand) { return needs_staging(operand); });
     device.log(kernel_.whole_rows ? "rows" : "map",
                abreast_         ? " abreast"
                : layout_.across ? " across"
                                 : "",
-               staged ? " staged" : " dense", ", ", blocks_, " blocks of ", height_, " x ", piece_, ", ",
-               device.threads_for(elements()), " threads");
+               staged ? " staged" : " dense", streams_ ? " streamed" : "", ", ", blocks_, " blocks of ", height_, " x ",
+               piece_, ", ", device.threads_for(elements()), " threads");
   }
 
   // Runs blocks [begin, end). `totals` has a row of doubles for each column sum.
@@ -60,25 +116,38 @@ class Schedule {
                 .row_steps = {},
                 .rows = 0,
                 .width = 0,
-                .scratch = Scratch::of_this_thread()};
+                .scratch = Scratch::of_this_thread(),
+                .streams = streams_};
     int64_t summed_rows = 0;
     for (int64_t index = begin; index < end; ++index) {
       TileView views[kMaxOperands];
       locate(index, block, views);
       for (size_t i = 0; i < operands_.size(); ++i) bind(block, static_cast<int>(i), views[i], summed_rows == 0);
-      if (!(abreast_ ? kernel_.run_abreast : kernel_.run)(kernel_.program, block)) return;
+      if (!(abreast_ ? kernel_.run_abreast : kernel_.run)(kernel_.program, block)) break;
       write_back(block, views);
       summed_rows += block.rows;
       if (totals == nullptr || (summed_rows < kRowsPerFloatSum && index + 1 < end)) continue;
       add_sums(block, totals);
       summed_rows = 0;
     }
+    if (streams_) hwy::FlushStream();
   }
 
  private:
   bool needs_staging(const Operand& operand) const {
     const bool dense = operand.pattern != Pattern::kStrided && operand.pattern != Pattern::kBroadcast;
     return is_streamed(operand.role) && !dense && !abreast_;
+  }
+
+  bool allows_streaming(const Operand& operand) const {
+    if (operand.role == Role::kCounter) return !kernel_.whole_rows;  // a sink reads the stored row again
+    if (operand.role != Role::kOut) return true;
+    const auto is_input = [&](const Operand& other) { return other.role != Role::kOut && other.data == operand.data; };
+    if (needs_staging(operand) || std::ranges::any_of(operands_, is_input)) return false;
+    if (!kernel_.whole_rows && operand.pattern != Pattern::kAligned) return false;  // a map's lanes may come in pairs
+    const int64_t bytes = piece_ * size_of(operand.dtype);
+    const int64_t bits = reinterpret_cast<intptr_t>(operand.data) | operand.strides[1] | bytes;
+    return bytes >= kShortestRaggedStream || (bits % kCacheLine == 0 && piece_ % kBundle == 0);
   }
 
   void locate(int64_t index, Block& block, TileView* views) const {
@@ -134,6 +203,7 @@ class Schedule {
   std::span<const Operand> operands_;
   Kernel kernel_;
   bool abreast_;
+  bool streams_ = false;
   int64_t piece_, pieces_;  // columns of a block, and blocks along a row
   int64_t height_, bands_;  // rows of a block, and blocks along dimension 1
   int64_t blocks_;
@@ -155,14 +225,12 @@ void finish_sum(const Operand& sum, const double* totals, int64_t groups, int64_
 }  // namespace
 
 void run_blocks(Device& device, const Layout& layout, std::span<const Operand> operands, Kernel kernel) {
-  const Schedule schedule(layout, operands, kernel);
+  Schedule schedule(layout, operands, kernel);
+  schedule.prepare_outputs(device);
   const int64_t blocks = schedule.blocks();
-  schedule.log(device);
-  for (const Operand& operand : operands) {
-    if (operand.role != Role::kOut) continue;
-    const int64_t bytes = schedule.elements() * size_of(operand.dtype);
-    if (operand.extent.end - operand.extent.first == bytes) prefer_huge_pages(operand.extent);
-  }
+  const int64_t parts = schedule.parts_of_row(device);
+  schedule.log(device, parts);
+  if (parts > 1) return schedule.run_in_parts(device, parts);
   const int64_t pitch = std::ranges::count_if(operands, is_sum) * layout.width();
   if (pitch == 0) {
     device.parallel_for(blocks, schedule.elements(),

@@ -11,6 +11,19 @@ namespace rl::cpu {
 
 constexpr int kMaxOperands = 10;  // and the first Scratch slot that is free for a Row
 
+constexpr int64_t kSegment = 2048;  // columns that stay in L1 between two passes; threads share a row in these
+constexpr int64_t kWidestUnsegmented = 4 * kSegment;  // also the widest rows that run abreast
+
+// One thread's columns of a row that several share. A lent pool need not run its tasks at the same time, so they cannot
+// wait for each other. Instead the program runs once for each pass, and skips the verbs of the others: a reduction
+// ends a pass, and leaves its partial results in a Scratch that is common to the row.
+struct RowPart {
+  int64_t begin;
+  int64_t end;
+  int pass;
+  int reductions = 0;  // that the program has reached
+};
+
 // In and Out operands are dense here, staged if they were not. A ColumnSum is a row of floats.
 struct Block {
   const Operand* operands;
@@ -19,6 +32,8 @@ struct Block {
   int64_t rows;
   int64_t width;
   Scratch& scratch;
+  RowPart* part = nullptr;
+  bool streams = false;  // the program's last store goes past the cache
 
   template <class U>
   Ref<U> at(size_t operand, int64_t row) const {
@@ -31,6 +46,7 @@ struct Kernel {
 
   const void* program;
   bool whole_rows;
+  bool shareable;
   Run run = nullptr;
   Run run_abreast = nullptr;  // for a block in which all rows are adjacent, and nothing is staged
 };

@@ -63,7 +63,9 @@ struct Bundle {
 };
 
 // The count of lanes that makes a Bundle of what would be Lanes.
-struct Bundled {};
+struct Bundled {
+  bool streams = false;  // a write goes past the cache, and is aligned
+};
 
 template <class Count>
 using LanesFor = std::conditional_t<std::is_same_v<Count, Bundled>, Bundle, Lanes>;
@@ -73,15 +75,42 @@ Bundle read(const T* from, Bundled /*count*/) {
   return Bundle::of([&](int i) { return read(from + i * kLanes, Whole{}); });
 }
 
+#ifdef __AVX512BW__
+inline const bool kHasBf16Conversion = __builtin_cpu_supports("avx512bf16");
+
+// In one instruction for two vectors, where the processor has it. That flushes subnormals and keeps a NaN's payload,
+// so a bundle with either is left to round_to_bf16, and the bits are the same on all processors.
+inline bool write_by_hardware(const Bundle& x, bf16* to, bool streams) {
+  constexpr int kNanOrSubnormal = 0xa1;
+  const auto odd = [&](int i) { return _mm512_fpclass_ps_mask(x[i].v.raw, kNanOrSubnormal); };
+  if (!kHasBf16Conversion || !_kortestz_mask16_u8(_kor_mask16(odd(0), odd(1)), _kor_mask16(odd(2), odd(3))))
+      [[unlikely]]
+    return false;
+  unrolled<kParts / 2>([&](int i) {
+    __m512i both;  // in assembly, since this back end also runs where the intrinsic is not allowed
+    asm volatile("vcvtne2ps2bf16 %1, %2, %0" : "=v"(both) : "v"(x[2 * i].v.raw), "v"(x[2 * i + 1].v.raw));
+    store_whole(hn::Vec<decltype(kU32)>{both}, kU32, reinterpret_cast<uint32_t*>(to) + i * kLanes, streams);
+  });
+  return true;
+}
+#endif
+
 template <class T>
-void write(const Bundle& x, T* to, Bundled /*count*/) {
-  unrolled<kParts / 2>([&](int i) { write_two(x[2 * i], x[2 * i + 1], to + 2 * i * kLanes); });
+void write(const Bundle& x, T* to, Bundled count) {
+#ifdef __AVX512BW__
+  if constexpr (std::is_same_v<T, bf16>)
+    if (write_by_hardware(x, to, count.streams)) return;
+#endif
+  unrolled<kParts / 2>([&](int i) { write_two(x[2 * i], x[2 * i + 1], to + 2 * i * kLanes, count.streams); });
 }
 
-// Calls body(at, count) over [begin, end).
-void each_bundle(int64_t begin, int64_t end, auto&& body) {
-  for (; begin + kBundle <= end; begin += kBundle) body(begin, Bundled{});
-  for (; begin < end; begin += kLanes) body(begin, static_cast<int>(std::min<int64_t>(end - begin, kLanes)));
+// Calls body(at, count) over [begin, end). The bundles start after `head` elements.
+void each_bundle(int64_t begin, int64_t end, auto&& body, int64_t head = 0, Bundled bundled = {}) {
+  for (int64_t stop = std::min(begin + head, end);; stop = end) {
+    for (; begin < stop; begin += kLanes) body(begin, static_cast<int>(std::min<int64_t>(stop - begin, kLanes)));
+    if (stop == end) return;
+    for (begin = stop; begin + kBundle <= end; begin += kBundle) body(begin, bundled);
+  }
 }
 
 }  // namespace rl::cpu

@@ -3,7 +3,10 @@
 #include <sys/mman.h>
 
 #include <atomic>
+#include <bit>
 #include <exception>
+#include <fstream>
+#include <string>
 #include <utility>
 
 #include "core/integers.h"
@@ -36,6 +39,25 @@ struct Job {
   }
 };
 
+struct Cache {
+  int64_t bytes;
+  int sharers;
+};
+constexpr Cache kUsualCache{64 << 20, 16};
+
+// From the kernel, since sysconf gives the total of all the separate caches in an AMD processor.
+Cache last_level_cache() {
+  const std::string folder = "/sys/devices/system/cpu/cpu0/cache/index3/";
+  int64_t kibibytes = 0;
+  std::string processors;
+  std::ifstream(folder + "size") >> kibibytes;
+  std::ifstream(folder + "shared_cpu_map") >> processors;
+  int sharers = 0;
+  for (const char digit : processors)
+    sharers += std::popcount(std::strtoul(std::string(1, digit).c_str(), nullptr, 16));
+  return kibibytes > 0 && sharers > 0 ? Cache{kibibytes << 10, sharers} : kUsualCache;
+}
+
 }  // namespace
 
 Scratch& Scratch::of_this_thread() {
@@ -58,15 +80,21 @@ void Scratch::release_large_buffers() {
     if (buffer.bytes > kLargeBuffer) buffer = {};
 }
 
-void prefer_huge_pages(Extent memory) {
+bool prefer_huge_pages(Extent memory) {
   constexpr int64_t kHugePage = 2 << 20;
-  constexpr int64_t kMappedAnew = 32 << 20;  // malloc reuses smaller blocks, which then have no faults to save
-  if (memory.end - memory.first < kMappedAnew) return;
+  if (memory.end - memory.first < 2 * kHugePage) return false;
   const int64_t first = round_up(reinterpret_cast<intptr_t>(memory.first), kHugePage);
   const int64_t end = reinterpret_cast<intptr_t>(memory.end) / kHugePage * kHugePage;
   unsigned char resident = 1;
-  mincore(reinterpret_cast<void*>(first), 1, &resident);
-  if ((resident & 1) == 0) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+  mincore(reinterpret_cast<void*>(end - kHugePage), 1, &resident);  // the end, which is what malloc gives back first
+  if ((resident & 1) != 0) return false;
+  madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+  return true;
+}
+
+int64_t cache_bytes(int threads) {
+  static const Cache cache = last_level_cache();
+  return cache.bytes * ceil_div(threads, cache.sharers);
 }
 
 void Device::run(int64_t count, int64_t parts, rl_task task, void* state) const {

@@ -44,9 +44,14 @@ class Scratch {
   bool has_large_ = false;
 };
 
+constexpr int kCacheLine = 64;
+
 // For memory that is about to be written in full. If it is large and was never touched, its page faults would take
-// many times longer than the operator, and huge pages need few.
-void prefer_huge_pages(Extent memory);
+// many times longer than the operator, and huge pages need few. Returns whether that is so.
+bool prefer_huge_pages(Extent memory);
+
+// The last-level cache that so many threads have between them.
+int64_t cache_bytes(int threads);
 
 class Device : public Call {
  public:

@@ -18,7 +18,7 @@ template <class Program, class... Uses, size_t... kIndex>
   const int64_t width = block.width;
   const int64_t ahead = width > kWidestPrefetched ? 0 : kPrefetchedElements / (width + 1) + 1;
   for (int64_t i = 0; i < block.rows; ++i) {
-    Row<SinglePass<Program>, Uses...> row(width, block.scratch, ahead, block.at<Uses>(kIndex, i)...);
+    Row<SinglePass<Program>, Uses...> row(block, ahead, block.at<Uses>(kIndex, i)...);
     program(row, block.at<Uses>(kIndex, i)...);
     if (row.stopped()) return false;
   }
@@ -30,6 +30,7 @@ template <class Program, class... Uses, size_t... kIndex>
   for (int64_t i = 0; i < block.rows; i += kBundle) {
     RowsAbreast rows(block.width, static_cast<int>(std::min<int64_t>(block.rows - i, kBundle)), block.scratch);
     program(rows, block.at<Uses>(kIndex, i)...);
+    if (rows.stopped()) return false;
   }
   return true;
 }
@@ -39,11 +40,11 @@ void run_plan(Device& device, const Program& program, const Plan<Uses...>& plan,
   static_assert(sizeof...(Uses) <= kMaxOperands);
   if (plan.idle()) return;
   using Indices = std::index_sequence_for<Uses...>;
-  Kernel kernel{.program = &program, .whole_rows = whole_rows};
+  Kernel kernel{.program = &program, .whole_rows = whole_rows, .shareable = kShareable<Uses...>};
   kernel.run = [](const void* erased, const Block& block) {
     return run_block<Program, Uses...>(*static_cast<const Program*>(erased), block, Indices{});
   };
-  if constexpr (AnyStatistics<Program>) {
+  if constexpr (kRunsAbreast<Program>) {
     kernel.run_abreast = [](const void* erased, const Block& block) {
       return run_abreast<Program, Uses...>(*static_cast<const Program*>(erased), block, Indices{});
     };

@@ -228,16 +228,25 @@ void write(Lanes x, T* to, auto count) {
     store_lanes(narrow(x, T{}), kU16, reinterpret_cast<uint16_t*>(to), count);
 }
 
+// A whole vector. If it `streams`, it bypasses the cache, and `to` must be aligned for it.
+void store_whole(auto vector, auto tag, auto* to, bool streams) {
+  if (streams) return hn::Stream(vector, tag, to);
+  hn::StoreU(vector, tag, to);
+}
+
 // Two whole vectors, one after the other.
 template <class T>
-void write_two(Lanes first, Lanes second, T* to) {
+void write_two(Lanes first, Lanes second, T* to, bool streams = false) {
+  constexpr hn::Repartition<uint16_t, decltype(kF32)> kBoth;
   if constexpr (std::is_same_v<T, bf16>) {
-    constexpr hn::Repartition<uint16_t, decltype(kF32)> kBoth;
     const auto halves = [&](Lanes x) { return hn::BitCast(kBoth, round_to_bf16(x)); };
-    hn::StoreU(hn::ConcatOdd(kBoth, halves(second), halves(first)), kBoth, reinterpret_cast<uint16_t*>(to));
+    store_whole(hn::ConcatOdd(kBoth, halves(second), halves(first)), kBoth, reinterpret_cast<uint16_t*>(to), streams);
+  } else if constexpr (std::is_same_v<T, f16>) {
+    const auto both = hn::Combine(kBoth, narrow(second, T{}), narrow(first, T{}));
+    store_whole(both, kBoth, reinterpret_cast<uint16_t*>(to), streams);
   } else {
-    write(first, to, Whole{});
-    write(second, to + kLanes, Whole{});
+    store_whole(first.v, kF32, to, streams);
+    store_whole(second.v, kF32, to + kLanes, streams);
   }
 }
 

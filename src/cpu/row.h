@@ -1,13 +1,17 @@
-// The verbs of math/program.h on the CPU. One thread takes a row, and passes after the first find it in cache.
+// The verbs of math/program.h on the CPU. One thread takes a row or a RowPart, and passes after the first find it in
+// cache.
 #pragma once
 
+#include <cmath>
 #include <limits>
 #include <utility>
 
 #include "cpu/blocks.h"
 #include "cpu/bundle.h"
 #include "cpu/copy_tile.h"
+#include "cpu/prefetch.h"
 #include "cpu/random.h"
+#include "cpu/scalar_verbs.h"
 
 namespace rl::cpu {
 
@@ -17,13 +21,45 @@ auto dense(const T* row) {
   return [row](int64_t at, auto count) { return read(row + at, count); };
 }
 
+// Threads can share a row if a program's only effects are its stores.
+template <class... Uses>
+constexpr bool kShareable = Plan<Uses...>::kOutputs > 0 &&
+                            ((is_streamed(Uses::kRole) || Uses::kRole == Role::kAnyIn) && ...);
+
+// The sum of exp(x - peak) over some columns.
+struct Segment {
+  double total;
+  float peak;
+  float scale;  // from its own peak to the row's
+};
+
+// The same of the whole row. Also sets the scales of the segments in the columns [begin, end).
+[[gnu::noinline]] inline Segment join_segments(Segment* segments, int64_t width, int64_t begin, int64_t end) {
+  const int64_t count = ceil_div(width, kSegment);
+  Segment all{0, segments[0].peak, 1};
+  for (int64_t i = 1; i < count; ++i) all.peak = std::max(all.peak, segments[i].peak);
+  if (end == width) segments[count].scale = 0;  // for the lanes past the row's end
+  for (int64_t i = 0; i < count; ++i) {
+    const double scale = segments[i].peak == all.peak ? 1 : std::exp(double{segments[i].peak} - all.peak);
+    all.total += segments[i].total * scale;
+    if (i * kSegment >= begin && i * kSegment < end) segments[i].scale = static_cast<float>(scale);
+  }
+  return all;
+}
+
 template <bool kSinglePass, class... Uses>
-class Row {
+class Row : public ScalarVerbs {
  public:
-  // While a pass computes from cache, it prefetches the row `ahead` rows on, so that memory is never idle: the first
-  // sum fetches the outputs, and the passes that write fetch the inputs.
-  Row(int64_t width, Scratch& scratch, int64_t ahead, Ref<Uses>... operands)
-      : width_(width), scratch_(scratch), upcoming_{upcoming(operands, ahead)...} {}
+  Row(const Block& block, int64_t rows_ahead, Ref<Uses>... operands)
+      : width_(block.width),
+        scratch_(block.scratch),
+        part_(kShareable<Uses...> ? block.part : nullptr),
+        prefetcher_(rows_ahead, operands...),
+        streams_(block.streams) {
+    enter_pass();
+  }
+
+  static constexpr bool kFusesSums = true;
 
   float width() const { return static_cast<float>(width_); }
   void stop() { stopped_ = true; }
@@ -80,129 +116,186 @@ class Row {
   }
 
   template <class T>
-  auto store(Ref<Out<T>> output, auto f, auto... values) const {
+  auto store(Ref<Out<T>> output, auto f, auto... values) {
     auto* row = reinterpret_cast<T*>(output.data);
-    each([&](int64_t at, auto count) { write(f(values(at, count)...), row + at, count); });
+    const int passes = std::max(stores_left_--, 1);
+    const auto body = [&](int64_t at, auto count) { write(f(values(at, count)...), row + at, count); };
+    each(prefetcher_.take(passes), body, streams_ && passes == 1 ? row : nullptr);
     return dense(row);
   }
 
   // For sinks: a row rounded to T, in scratch memory.
   template <class T>
   std::span<const T> stage(auto f, auto... values) {
+    static_assert(!kShareable<Uses...>, "a sink needs the whole row");
     T* row = scratch_.take<T>(next_slot_++, width_);
-    each([&](int64_t at, auto count) { write(f(values(at, count)...), row + at, count); });
+    each(prefetcher_.take(), [&](int64_t at, auto count) { write(f(values(at, count)...), row + at, count); });
     return {row, static_cast<size_t>(width_)};
   }
 
   template <class T>
-  void store_pair(Ref<Out<T>> first, Ref<Out<T>> second, auto f, auto... values) const {
-    each([&](int64_t at, auto count) {
+  void store_pair(Ref<Out<T>> first, Ref<Out<T>> second, auto f, auto... values) {
+    const auto body = [&](int64_t at, auto count) {
       const auto results = f(values(at, count)...);
       write(results[0], reinterpret_cast<T*>(first.data) + at, count);
       write(results[1], reinterpret_cast<T*>(second.data) + at, count);
-    });
+    };
+    const bool streams = streams_ && (second.data - first.data) % kCacheLine == 0;
+    each(prefetcher_.take(), body, streams ? reinterpret_cast<T*>(first.data) : nullptr);
   }
 
-  void accumulate(Ref<ColumnSum> sum, auto f, auto... values) const {
+  void accumulate(Ref<ColumnSum> sum, auto f, auto... values) {
     if (!sum.operand.present()) return;
     auto* sums = reinterpret_cast<float*>(sum.data);
-    each([&](int64_t at, auto count) { write(read(sums + at, count) + f(values(at, count)...), sums + at, count); });
+    each(prefetcher_.take(),
+         [&](int64_t at, auto count) { write(read(sums + at, count) + f(values(at, count)...), sums + at, count); });
+  }
+
+  // The same as a store and an accumulate for each sum, in one pass. f returns several(output, terms of each sum).
+  template <class T, int kSums>
+  void store_and_accumulate(Ref<Out<T>> output, const Several<Ref<ColumnSum>, kSums>& sums, auto f, auto... values) {
+    Several<float*, kSums> rows;
+    unrolled<kSums>(
+        [&](int i) { rows[i] = sums[i].operand.present() ? reinterpret_cast<float*>(sums[i].data) : nullptr; });
+    store(output, Same{}, [=](int64_t at, auto count) {
+      const auto results = f(values(at, count)...);
+      unrolled<kSums>([&](int i) {
+        if (rows[i] != nullptr) write(read(rows[i] + at, count) + results[i + 1], rows[i] + at, cached(count));
+      });
+      return results[0];
+    });
   }
 
   // Floats add up within a stretch and doubles between stretches, so the error does not grow with the width.
   auto sum(auto f, auto... values) {
     constexpr int kCount = kCountOf<decltype(f(values(0, kLanes)...))>;
-    const bool first = !std::exchange(summed_, true);
+    const Share inputs = kSinglePass ? prefetcher_.take() : Share{};
     const auto terms = [&](int64_t at, auto count) {
-      if (first) prefetch<kSinglePass ? Role::kIn : Role::kOut>(at, count);
+      prefetcher_.fetch(inputs, at, count);
       return f(values(at, count)...);
     };
-    Several<float, kCount> sums;
+    using Sums = Several<float, kCount>;
+    Sums* const shared = part_ != nullptr ? scratch_.take<Sums>(next_slot_++, ceil_div(width_, kStretch)) : nullptr;
+    Sums sums;
     double totals[kCount] = {};
-    int64_t begin = 0;
-    do {
-      auto stretch = fold<kCount>(begin, std::min(begin + kStretch, width_), 0.f, std::plus{}, terms);
-      unrolled<kCount>([&](int i) { sums[i] = sum_of_lanes(stretch[i]); });
+    const auto add = [&](const Sums& more) { unrolled<kCount>([&](int i) { totals[i] += more[i]; }); };
+    for (int64_t begin = begin_; begin < end_; begin += kStretch) {
+      sums = sum_stretch<kCount>(begin, terms);
       if (width_ <= kStretch) return unwrap_one(sums);
-      for (int i = 0; i < kCount; ++i) totals[i] += sums[i];
-      begin += kStretch;
-    } while (begin < width_);
+      if (part_ != nullptr)
+        shared[begin / kStretch] = sums;
+      else
+        add(sums);
+    }
+    if (finish_reduction() && part_ != nullptr) std::for_each_n(shared, ceil_div(width_, kStretch), add);
     std::copy_n(totals, kCount, sums.items);
     return unwrap_one(sums);
   }
 
-  // Keeps the terms for a second pass, because computing them again costs more than the cache traffic.
+  // A row too wide for L1 is summed in segments, each below its own peak, and so is read as one stream. Unless the row
+  // is huge its terms are kept, because computing them again costs more than the cache traffic.
   auto exp_sum(auto value) {
-    const auto larger = [](const auto& a, const auto& b) { return max(a, b); };
-    const float peak = max_of_lanes(fold<1>(0, width_, std::numeric_limits<float>::lowest(), larger, value)[0]);
-    const auto terms = derive([peak](const auto& x) { return exp(x - peak); }, value);
-    if constexpr (kSinglePass) {
-      return Exponentials<decltype(terms)>{peak, sum(Same{}, terms), terms};
-    } else {
-      float* kept = scratch_.take<float>(next_slot_++, width_ + kLanes);
-      fetched_inputs_ = true;
-      const float total = sum(Same{}, [&](int64_t at, auto count) {
-        prefetch<Role::kIn>(at, count);
-        const auto term = terms(at, count);
-        write(term, kept + at, unmasked(count));
+    constexpr int64_t kWidestKept = 1 << 18;
+    const bool segmented = width_ > kWidestUnsegmented;
+    const bool keeps = !kSinglePass && width_ <= kWidestKept;
+    float* const kept = keeps ? scratch_.take<float>(next_slot_++, width_ + kLanes) : nullptr;
+    const Share inputs = prefetcher_.take();
+    const auto peak_of = [&](int64_t begin, int64_t end) {
+      const auto larger = [](const auto& a, const auto& b) { return max(a, b); };
+      return max_of_lanes(fold<1>(begin, end, kLowest, larger, value)[0]);
+    };
+    const auto sum_below = [&](float peak, int64_t begin) {
+      return sum_stretch<1>(begin, [&](int64_t at, auto count) {
+        prefetcher_.fetch(inputs, at, count);
+        const auto term = exp(value(at, count) - peak);
+        if (keeps) write(term, kept + at, unmasked(count));
         return term;
-      });
-      const auto again = [kept](int64_t at, auto count) { return read(kept + at, unmasked(count)); };
-      return Exponentials<decltype(again)>{peak, total, again};
+      })[0];
+    };
+
+    Segment* segments = nullptr;
+    float peak = 0;
+    float total = 0;
+    if (width_ <= kStretch) {
+      peak = peak_of(0, width_);
+      total = sum_below(peak, 0);
+    } else {
+      if (segmented) prefetcher_.stay_in_row(kSegment);
+      const int64_t length = segmented ? kSegment : kWidestUnsegmented;
+      segments = scratch_.take<Segment>(next_slot_++, ceil_div(width_, kSegment) + 1);
+      for (int64_t begin = begin_; begin < end_; begin += length) {
+        const int64_t end = std::min(begin + length, width_);
+        Segment segment{0, peak_of(begin, end), 1};
+        for (int64_t at = begin; at < end; at += kStretch) segment.total += sum_below(segment.peak, at);
+        segments[begin / kSegment] = segment;
+      }
+      if (finish_reduction()) {
+        const Segment all = segmented ? join_segments(segments, width_, begin_, end_) : segments[0];
+        peak = all.peak;
+        total = static_cast<float>(all.total);
+      }
     }
-  }
-
-  static bool leads() { return true; }
-  static Lanes broadcast(float x) { return x; }
-  static int64_t index(Ref<PerRow> indices) { return load_index(indices.data, indices.operand.dtype); }
-
-  // check_indices has seen them all.
-  static bool admit(int64_t /*index*/, int64_t /*limit*/, const char* /*label*/) { return true; }
-
-  static float get(Ref<PerRow> number, float fallback) { return at(number, 0, fallback); }
-
-  static void set(Ref<PerRow> number, float x) {
-    if (number.operand.present()) write_any(x, number.data, number.operand.dtype, 0, 1);
-  }
-
-  template <class U>
-  static float at(Ref<U> input, int64_t column, float fallback) {
-    const Operand& operand = input.operand;
-    if (!operand.present()) return fallback;
-    const int64_t step = is_streamed(U::kRole) ? size_of(operand.dtype) : operand.strides[0];
-    return first_lane(read_any(input.data + column * step, operand.dtype, 0, 1));
+    const auto terms = [=](int64_t at, auto count) {
+      if (!keeps) return exp(value(at, count) - peak);
+      const auto term = read(kept + at, unmasked(count));
+      return segmented ? term * scales(segments, at, unmasked(count)) : term;
+    };
+    return Exponentials<decltype(terms)>{peak, total, terms};
   }
 
  private:
-  static Bundled unmasked(Bundled count) { return count; }
+  using Share = typename Prefetcher<Uses...>::Share;
+  static constexpr float kLowest = std::numeric_limits<float>::lowest();
+
+  static Bundled cached(Bundled /*count*/) { return {}; }
+  static int cached(int count) { return count; }
+  static Bundled unmasked(Bundled /*count*/) { return {}; }
   static Whole unmasked(int /*count*/) { return {}; }
 
-  template <class U>
-  static const std::byte* upcoming(Ref<U> operand, int64_t ahead) {
-    constexpr int kAheadInOnlyRow = 2048;  // bytes
-    if (operand.operand.strides[1] == 0) return operand.data + kAheadInOnlyRow;
-    if (U::kRole == Role::kOut && ahead > 0) --ahead;  // its prefetch comes a pass before its use anyway
-    return operand.data + ahead * operand.operand.strides[1];
+  // For the lanes from column `at` on, which may reach into a second segment.
+  template <class Count>
+  static LanesFor<Count> scales(const Segment* segments, uint64_t at, Count count) {
+    const Segment* const first = segments + at / kSegment;
+    const int left = static_cast<int>(kSegment - at % kSegment);
+    if (left >= (std::is_same_v<Count, Bundled> ? kBundle : kLanes)) [[likely]]
+      return first->scale;
+    float lanes[kBundle];
+    std::fill(std::fill_n(lanes, left, first[0].scale), std::end(lanes), first[1].scale);
+    return read(lanes, count);
   }
 
-  template <Role kRole, class Count>
-  void prefetch(int64_t at, Count /*count*/) const {
-    constexpr int kElements = std::is_same_v<Count, Bundled> ? kBundle : 1;
-    const auto fetch = [&]<class U>(const std::byte* row) {
-      if constexpr (U::kRole == kRole) {
-        constexpr int kSize = kElementSize<U>;
-        for (int line = 0; line < kElements * kSize; line += 64) __builtin_prefetch(row + at * kSize + line);
-      }
-    };
-    int i = 0;
-    (fetch.template operator()<Uses>(upcoming_[i++]), ...);
+  // The verbs up to the next reduction work on [begin_, end_), which is empty in a pass that is not this run's.
+  void enter_pass() {
+    const bool idle = part_ != nullptr && part_->reductions != part_->pass;
+    begin_ = part_ != nullptr ? part_->begin : 0;
+    end_ = idle ? begin_ : part_ != nullptr ? part_->end : width_;
   }
 
-  void each(auto body) const {
-    each_bundle(0, width_, [&](int64_t at, auto count) {
-      if (!fetched_inputs_) prefetch<Role::kIn>(at, count);
+  // Whether every part of the row has now contributed.
+  bool finish_reduction() {
+    if (part_ == nullptr) return true;
+    const bool complete = part_->reductions++ < part_->pass;
+    enter_pass();
+    return complete;
+  }
+
+  // Bundles start on the cache lines of the row that is `streamed` to memory, if there is one.
+  template <class T = float>
+  void each(Share inputs, auto body, const T* streamed = nullptr) const {
+    const auto fetch_and_run = [&](int64_t at, auto count) {
+      prefetcher_.fetch(inputs, at, count);
       body(at, count);
-    });
+    };
+    const int64_t head = -reinterpret_cast<uintptr_t>(streamed) % kCacheLine / sizeof(T);
+    each_bundle(begin_, end_, fetch_and_run, head, {streamed != nullptr});
+  }
+
+  template <int kCount>
+  Several<float, kCount> sum_stretch(int64_t begin, auto terms) const {
+    auto lanes = fold<kCount>(begin, std::min(begin + kStretch, width_), 0.f, std::plus{}, terms);
+    Several<float, kCount> sums;
+    unrolled<kCount>([&](int i) { sums[i] = sum_of_lanes(lanes[i]); });
+    return sums;
   }
 
   template <int kCount>
@@ -231,9 +324,12 @@ class Row {
 
   int64_t width_;
   Scratch& scratch_;
-  const std::byte* upcoming_[sizeof...(Uses)];
-  bool summed_ = false;
-  bool fetched_inputs_ = false;
+  RowPart* part_;
+  Prefetcher<Uses...> prefetcher_;
+  bool streams_;
+  int64_t begin_ = 0;
+  int64_t end_ = 0;
+  int stores_left_ = Plan<Uses...>::kOutputs;
   int next_slot_ = kMaxOperands;
   bool stopped_ = false;
 };

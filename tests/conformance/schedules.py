@@ -23,8 +23,10 @@ GPU_MAP_EDGES = (32, 64, 1024, 2048, 4096)
 CPU_VECTOR_EDGES = (4, 8, 16, 32, 64)
 # The tiles that strided operands are staged in.
 CPU_TILE_EDGES = (256, 1024, 4096)
-# The columns that a sum adds up in float32, for 4, 8 and 16 lanes; also the widest rows that run abreast.
+# The columns that a sum adds up in float32, for 4, 8 and 16 lanes.
 CPU_STRETCH_EDGES = (256, 512, 2048)
+# The widest rows that run abreast, and whose exponentials are summed in one piece.
+CPU_UNSEGMENTED = 8192
 CPU_THREADING_ELEMENTS = 16384
 
 
@@ -55,7 +57,7 @@ def _cpu_thresholds(device, pack):
         *with_rows([1, 2, *around(CPU_VECTOR_EDGES), 100, *around(CPU_TILE_EDGES)]),
         *[(rows, 128) for rows in around([threaded // 128])],
         *[(1, width) for width in (*around([threaded]), 4 * threaded + 3)],
-        *[(19, edge + step) for edge in CPU_STRETCH_EDGES for step in (0, 1)],
+        *[(19, edge + step) for edge in (*CPU_STRETCH_EDGES, CPU_UNSEGMENTED) for step in (0, 1)],
         (2053, 19),
         (67, 1025),
     ]
