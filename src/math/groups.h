@@ -5,7 +5,7 @@
 //   scalars_of(device)                                          a type that loads one float of any dtype
 //
 // An engine cuts a sample's positions into slices, which it tells pass.cut_into(), and a channel's part of a slice into
-// strips. For each group it calls
+// strips; unless the pass's kWeighs is true, a strip may run on into the group's next channels. For each group it calls
 //
 //   pass.open(place)                          for each channel: its Coefficients, as far as they are known
 //   pass.measure(strip, coefficients)         for each strip: three Lanes, from the strip's verbs below
@@ -18,7 +18,7 @@
 //                    are for a pass whose kCentres is true
 //   strip.sum(f)     two sums from zero; f(sums, inputs...) returns them with those inputs added
 //
-// The cuts depend on a sample's shape and order alone, so its bits are the same in any batch and at any address.
+// The cuts depend on a sample's shape and strides alone, so its bits are the same in any batch and at any address.
 #pragma once
 
 #include "math/program.h"

@@ -44,6 +44,7 @@ struct GroupNorm : GroupAffine<Scalars> {
   static constexpr int kInputs = 1;
   static constexpr int kCoefficients = 3;
   static constexpr bool kCentres = true;
+  static constexpr bool kWeighs = false;
   float eps;
 
   void cut_into(auto& /*device*/, const GroupShape& /*shape*/, int64_t /*slices*/) {}
@@ -94,6 +95,7 @@ struct GroupNormBackward : GroupAffine<Scalars> {
   static constexpr int kInputs = 2;
   static constexpr int kCoefficients = 5;
   static constexpr bool kCentres = false;
+  static constexpr bool kWeighs = true;
   bool keeps_shares;
   int64_t channels;
   Shares shares = {};
