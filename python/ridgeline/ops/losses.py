@@ -1,5 +1,6 @@
 """Losses."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -34,7 +35,7 @@ def cross_entropy(
     dtype = torch.float32 if _autocast_widens(input) else input.dtype
     if target.dtype == torch.uint8:
         target = target.long()
-    run = _cross_entropy.run
+    run: Callable[..., Tensor] = _cross_entropy.run
     if target.is_floating_point():
         run = _cross_entropy.run_reference
         dtype = torch.promote_types(dtype, target.dtype)
