@@ -13,6 +13,8 @@ struct Label {
   bool counts;
   int64_t index;  // 0 unless it counts
   float weight;   // 0 unless it counts
+
+  RL_FN float if_it_counts(auto number) const { return counts ? number() : 0; }
 };
 
 struct Labels {
@@ -30,6 +32,11 @@ struct Labels {
     row.set(shares, read(row, target, weight).weight);
   }
 };
+
+// A back end that gives each lane a row overloads this, and the programs' numbers below are then vectors.
+RL_FN Label label_of(auto& row, const Labels& labels, auto target, auto weight) {
+  return labels.read(row, target, weight);
+}
 
 // result = the sum of `terms`, over that of `shares` if they are there.
 struct SumOrMean {
@@ -57,11 +64,11 @@ struct RowLoss {
     row.set(shares, found.label.weight);
   }
 
-  template <class Exponentials>
+  template <class RowLabel, class Exponentials, class Number>
   struct Found {
-    Label label;
+    RowLabel label;
     Exponentials e;
-    float class_weights;  // their sum, with smoothing
+    Number class_weights;  // their sum, with smoothing
   };
 
   RL_FN auto cap(auto x) const { return !kPlain && softcap > 0 ? tanh(x * inverse(softcap)) * softcap : x; }
@@ -71,23 +78,25 @@ struct RowLoss {
   }
 
   RL_FN auto evaluate(auto& row, const auto& z, auto input, auto target, auto weight, auto losses) const {
-    const Label label = labels.read(row, target, weight);
-    const float chosen = row.leads() ? row.at(input, label.index, 0.f) : 0;
+    const auto label = label_of(row, labels, target, weight);
+    const auto chosen = row.leads() ? row.at(input, label.index, 0.f) : 0.f;
     const auto e = row.exp_sum(z);
-    const float peak = e.peak;
-    auto smoothed = several(0.f, 0.f);
+    using Number = decltype(e.peak);
+    const Number peak = e.peak;
+    auto smoothed = several(Number(0.f), Number(0.f));
     if constexpr (!kPlain)
       if (smoothing > 0)
         smoothed = row.sum([=](auto z, auto w) { return several(w * (peak - z), w); }, z, row.load(weight, 1.f));
-    const float class_weights = smoothed[1];
+    const Number class_weights = smoothed[1];
     if (row.leads()) {
-      const float log_total = logf(e.total);
-      float loss = (1 - smoothing) * label.weight * (peak - first_lane(cap(row.broadcast(chosen))) + log_total);
+      const auto log_total = logf(e.total);
+      auto loss = (1 - smoothing) * label.weight * (peak - first_lane(cap(row.broadcast(chosen))) + log_total);
       if (!kPlain && smoothing > 0)
-        loss += smoothing * inverse(row.width()) * (smoothed[0] + log_total * class_weights);
-      row.set(losses, label.counts ? loss : 0);
+        loss = loss + smoothing * inverse(row.width()) * (smoothed[0] + log_total * class_weights);
+      row.set(losses, label.if_it_counts([&] { return loss; }));
     }
-    return Found<std::remove_const_t<decltype(e)>>{label, e, class_weights};
+    return Found<std::remove_const_t<decltype(label)>, std::remove_const_t<decltype(e)>, Number>{label, e,
+                                                                                                 class_weights};
   }
 };
 
@@ -103,14 +112,14 @@ struct RowLossAndGradient {
                         auto input_grad) const {
     if (may_stop && row.get(loss_grad, 1.f) == 1) return row.stop();
     const auto z = loss.capped(row, input);
-    const float upstream = row.get(loss_grad, 1.f);
+    const auto upstream = row.get(loss_grad, 1.f);
     const float count = divisor != nullptr ? *divisor : 1;
     const auto found = loss.evaluate(row, z, input, target, weight, losses);
 
-    const float scale = found.label.counts ? upstream / count : 0;
-    const float on_label = scale * (1 - loss.smoothing) * found.label.weight;
-    const float on_all = kPlain ? 0 : scale * loss.smoothing * inverse(row.width());
-    const float on_terms = (on_label + on_all * found.class_weights) * inverse(found.e.total);
+    const auto scale = found.label.if_it_counts([&] { return upstream / count; });
+    const auto on_label = scale * (1 - loss.smoothing) * found.label.weight;
+    const auto on_all = kPlain ? 0.f : scale * loss.smoothing * inverse(row.width());
+    const auto on_terms = (on_label + on_all * found.class_weights) * inverse(found.e.total);
     const auto plain = [=](auto term, auto hot) { return fma(term, on_terms, hot * -on_label); };
     const auto hot = row.one_hot(found.label.index);
     if constexpr (kPlain) {
