@@ -55,12 +55,17 @@ struct LayerNormBackward {
     const float mean_gw = sums[2] * share;
     const float pull = -(sums[3] * share * moments.scale + mean_gw * moments.shift);
     const auto of_weight = [=](auto g, auto x) { return g * moments.normalize(x); };
-    row.accumulate(weight_grad, of_weight, g, x);
-    row.accumulate(bias_grad, Same{}, g);
     const auto of_input = [=](auto gw, auto x) {
       return fma(moments.normalize(x), pull, gw - mean_gw) * moments.scale;
     };
-    row.store(input_grad, of_input, gw, x);
+    if constexpr (FusesSums<decltype(row)>) {
+      const auto of_all = [=](auto g, auto gw, auto x) { return several(of_input(gw, x), of_weight(g, x), g); };
+      row.store_and_accumulate(input_grad, several(weight_grad, bias_grad), of_all, g, gw, x);
+    } else {
+      row.accumulate(weight_grad, of_weight, g, x);
+      row.accumulate(bias_grad, Same{}, g);
+      row.store(input_grad, of_input, gw, x);
+    }
   }
 };
 
