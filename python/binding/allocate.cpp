@@ -8,17 +8,25 @@ namespace {
 PyObject* dtypes;
 PyObject* strided_on_cpu;
 PyObject* strided_on_cuda;
+PyObject* cuda_device_count;
 PyObject* current_cuda_device;
 PyObject* is_deterministic;
 PyObject* general_like;
 PyObject* general_contiguous;
 
+long ask(PyObject* function) {
+  PyObject* answer = PyObject_CallNoArgs(function);
+  const long number = answer ? PyLong_AsLong(answer) : -1;
+  Py_XDECREF(answer);
+  PyErr_Clear();
+  return number;
+}
+
 bool is_current(rl_device device) {
   if (device.type == RL_CPU) return true;
-  PyObject* current = PyObject_CallNoArgs(current_cuda_device);
-  const bool same = current && PyLong_AsLong(current) == device.index;
-  Py_XDECREF(current);
-  return same;
+  static long gpus = 0;  // cannot change once there is a tensor on one
+  if (gpus == 0) gpus = ask(cuda_device_count);
+  return gpus == 1 || ask(current_cuda_device) == device.index;
 }
 
 // The short cut knows no subclass, no other GPU than the current one, and does not fill deterministic mode's NaNs.
@@ -78,8 +86,9 @@ PyObject* allocate_generally(PyObject* allocator, PyObject* tensor, PyObject* dt
 }  // namespace
 
 PyObject* set_allocators(PyObject* /*module*/, PyObject* args) {
-  if (!PyArg_ParseTuple(args, "O!OOOOOO", &PyTuple_Type, &dtypes, &strided_on_cpu, &strided_on_cuda,
-                        &current_cuda_device, &is_deterministic, &general_like, &general_contiguous)) {
+  if (!PyArg_ParseTuple(args, "O!OOOOOOO", &PyTuple_Type, &dtypes, &strided_on_cpu, &strided_on_cuda,
+                        &cuda_device_count, &current_cuda_device, &is_deterministic, &general_like,
+                        &general_contiguous)) {
     return nullptr;
   }
   Py_INCREF(args);  // keeps all the borrowed objects alive

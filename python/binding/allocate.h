@@ -5,8 +5,9 @@
 
 namespace rl::python {
 
-// set_allocators(dtypes, strided_on_cpu, strided_on_cuda, current_cuda_device, is_deterministic, general_like,
-// general_contiguous). `dtypes` is indexed by rl_dtype. The last two serve every call that the short cut cannot.
+// set_allocators(dtypes, strided_on_cpu, strided_on_cuda, cuda_device_count, current_cuda_device, is_deterministic,
+// general_like, general_contiguous). `dtypes` is indexed by rl_dtype. The last two serve every call that the short cut
+// cannot.
 PyObject* set_allocators(PyObject* module, PyObject* args);
 
 // empty_like(tensor), as torch.empty_like.

@@ -16,11 +16,12 @@ IDLE_PROBES = (
     (partial(vars(forward_ad).get, "_current_level"), -1),
 )
 
-# What Inductor's code allocates with, on the CPU and on the current GPU; then the two questions to ask before that.
+# What Inductor's code allocates with, on the CPU and on the current GPU; then the questions to ask before that.
 # Should one of them go away, the binding uses torch.empty_like.
 STRIDED_ALLOCATION = (
     getattr(torch._C._dynamo.guards, "_empty_strided_cpu", None),
     getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None),
+    getattr(torch._C, "_cuda_getDeviceCount", None),
     getattr(torch._C, "_cuda_getDevice", None),
     getattr(torch._C, "_get_deterministic_algorithms", None),
 )
