@@ -54,7 +54,7 @@ struct Strip {
       Several<const T*, kInputs> from;
       unrolled<kInputs>([&](int i) {
         for (int lane = 0; kChannelsLast && lane < lanes_in(count); lane += kCacheLine / sizeof(T))
-          hwy::Prefetch(later[i] + vector * later_steps[i] + lane);
+          __builtin_prefetch(later[i] + vector * later_steps[i] + lane, 0, 2);  // to L2, as L1 holds this strip
         from[i] = data[i] + vector * steps[i];
       });
       return read_into([&](auto... x) { return f(sums, x...); }, from, count);
