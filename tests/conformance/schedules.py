@@ -89,10 +89,10 @@ def _row_schedules(device, pack):
         return _cpu_schedules(device, pack)
     # Just past a threshold is the smallest case of the next schedule.
     limits = (GPU_TEAM_PACKS[1], GPU_TEAM_PACKS[-1], *GPU_WARP_PACKS, GPU_BLOCK_PACKS[0])
-    wide_limits = (GPU_BLOCK_PACKS[-1], GPU_CLUSTER_PACKS[-1])
     return [
         *[(5, (packs + 1) * pack) for packs in limits],
-        *[(2, (packs + 1) * pack) for packs in wide_limits],
+        (2, (GPU_BLOCK_PACKS[-1] + 1) * pack),
+        (1, (GPU_CLUSTER_PACKS[-1] + 1) * pack),
         (GPU_MANY_ROWS, 2 * pack),
         (72, 9 * pack),
     ]

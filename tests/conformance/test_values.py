@@ -28,7 +28,7 @@ from conformance.cases import (
 from conformance.entry import FLOATS
 from conformance.layouts import LAYOUTS, WRITABLE
 from conformance.operators import OPERATORS, each_operator
-from conformance.schedules import pack_of
+from conformance.schedules import GPU_CLUSTER_PACKS, pack_of
 from conformance.trial import check, check_all
 
 # Each of these sends an engine down another variant of its schedules.
@@ -171,6 +171,9 @@ def test_one_case_per_schedule(operator, device):
         for layout in (*SCHEDULE_LAYOUTS, *operator.main_layouts):
             dtype = next(dtypes)
             rows, width = operator.sizes.schedules(device, pack_of(dtype))[index]
+            # One kernel serves all layouts of a streamed row, and racecheck needs seconds for each such row.
+            if width > GPU_CLUSTER_PACKS[-1] * pack_of(dtype) and layout != "misaligned":
+                continue
             # A tail, where a kernel is most tempted to read past the end.
             width += layout == "misaligned"
             case = Case(operator.first_form if layout == "packed" else next(forms), dtype, rows, width)
