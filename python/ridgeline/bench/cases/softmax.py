@@ -1,5 +1,7 @@
 """Softmax, its logarithm, and cross-entropy."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 
@@ -47,19 +49,32 @@ def log_softmax(shape: Shape, *, dim: int = -1, dtype: torch.dtype = torch.bfloa
 
 
 @operator(
-    h100={"4096 128256": 345, "4096 128256 train": 740, "8192 50257 train": 600},
+    h100={
+        "4096 128256": 345,
+        "4096 128256 train": 740,
+        "8192 50257 train": 600,
+        "4096 128256 train smoothing": None,
+        "2048 256000 train softcap=30": None,
+    },
     cpu={"128 50257 dtype=float32": 3.2, "128 50257 dtype=float32 train": 4.0},
     quick=["128 50257 dtype=float32 train"],
     peers=WITH_LIGER,
 )
-def cross_entropy(rows: int, classes: int, *, dtype: torch.dtype = torch.bfloat16) -> Workload:
+def cross_entropy(
+    rows: int, classes: int, *, smoothing: bool = False, softcap: int | None = None, dtype: torch.dtype = torch.bfloat16
+) -> Workload:
     logits, labels = torch.randn(rows, classes, dtype=dtype), torch.randint(classes, (rows,))
     logits[torch.arange(rows), labels] += 4  # or any other labels would give nearly the same mean loss
+    options: dict[str, Any] = {"label_smoothing": 0.1 if smoothing else 0.0}
+
+    def capped(logits: torch.Tensor) -> torch.Tensor:
+        return softcap * torch.tanh(logits / softcap) if softcap else logits
+
     return Workload(
         inputs=(logits, labels),
-        ours=lambda logits, labels: ridgeline.cross_entropy(logits, labels),
-        eager=lambda logits, labels: F.cross_entropy(logits, labels),
-        peers={"liger": lambda logits, labels: liger().liger_cross_entropy(logits, labels)},
+        ours=lambda logits, labels: ridgeline.cross_entropy(logits, labels, softcap=softcap, **options),
+        eager=lambda logits, labels: F.cross_entropy(capped(logits), labels, **options),
+        peers={"liger": lambda logits, labels: liger().liger_cross_entropy(logits, labels, softcap=softcap, **options)},
         forward_bytes=logits.nbytes,
         backward_bytes=logits.nbytes,
     )
