@@ -52,6 +52,12 @@ struct Lanes {
   RL_FN friend Lanes exp(Lanes x) {
     return of([&](int i) { return fast_exp2(x[i] * 1.44269504f); });
   }
+  RL_FN friend Lanes inverse(Lanes x) {
+    return of([&](int i) { return rl::inverse(x[i]); });
+  }
+  RL_FN friend Lanes logf(Lanes x) {
+    return of([&](int i) { return ::logf(x[i]); });
+  }
   RL_FN friend Lanes swap_pairs(Lanes x) {
     return of([&](int i) { return x[i ^ 1]; });
   }
@@ -70,5 +76,24 @@ struct Lanes {
     return of([&](int i) { return widen_half(narrow_pair(x[i & ~1], x[i | 1], type), i % 2 == 1, type); });
   }
 };
+
+// Combines the first `count` lanes in a binary tree, neighbours first, but keeps kApart interleaved rows apart.
+template <int kApart, int N>
+RL_FN Lanes<kApart> fold_rows(auto combine, Lanes<N> terms, int count) {
+  if (count < N) [[unlikely]]
+    terms = Lanes<N>::of([&](int i) { return i < count ? terms[i] : combine.kIdentity; });
+  RL_UNROLL
+  for (int step = kApart; step < N; step *= 2) {
+    RL_UNROLL
+    for (int i = 0; i < N; ++i)
+      if (i % (2 * step) < kApart) terms.v[i] = combine(terms[i], terms[i + step]);
+  }
+  return Lanes<kApart>::of([&](int i) { return terms[i]; });
+}
+
+template <int N>
+RL_FN float fold(auto combine, Lanes<N> terms, int count) {
+  return fold_rows<1>(combine, terms, count)[0];
+}
 
 }  // namespace rl::gpu

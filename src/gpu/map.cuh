@@ -17,8 +17,23 @@ struct MapJob {
   Plan plan;
 };
 
+template <class Span, class Plan>
+struct MapBlocks {
+  static constexpr bool kHeavy = Span::kMoves == Access::kAligned && (Span::kDepth > 1 || Plan::kWeights > 1);
+  static constexpr bool kGrows = Span::kMoves == Access::kAligned && !kHeavy && (Plan::kInputs > 1);
+  static constexpr int kMostThreads = kGrows ? tuning::kLongMapThreads : tuning::kMapThreads;
+
+  static int threads(const Layout& layout, auto kernel) {
+    if (!kGrows || layout.rows * layout.width() / Plan::kPack < tuning::kLongMapPacks)
+      return kHeavy ? tuning::kHeavyMapThreads : tuning::kMapThreads;
+    int resident = 0;
+    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, kernel, kMostThreads, 0));
+    return resident > 1 ? kMostThreads : kMostThreads / 2;
+  }
+};
+
 template <class Span, class Weight, class Program, class Plan, int kJobs>
-__global__ __launch_bounds__(tuning::kMapThreads) void map_kernel(
+__global__ __launch_bounds__((MapBlocks<Span, Plan>::kMostThreads)) void map_kernel(
     const __grid_constant__ Program program, int32_t* error_flag, bool across,
     const __grid_constant__ Several<MapJob<Plan>, kJobs> jobs) {
   static_assert(kJobs <= 2);
@@ -44,8 +59,9 @@ void launch_map(Device& device, const Program& program, Several<MapJob<Plan>, kJ
   constexpr bool kTiled = kAccess == Access::kTiled;
   constexpr int kAlongRow = kTiled ? 1 : kDepth;
   const Layout& first = jobs.items[0].plan.layout;
-  const dim3 block = map_block(first, Plan::kPack, kAlongRow, kTiled,
-                               kAccess == Access::kAligned && (kDepth > 1 || Plan::kWeights > 1));
+  using Packs = Span<Plan::kPack, kDepth, kAccess>;
+  const auto kernel = map_kernel<Packs, Weight, Program, Plan, kJobs>;
+  const dim3 block = map_block(first, Plan::kPack, kAlongRow, kTiled, MapBlocks<Packs, Plan>::threads(first, kernel));
   int64_t blocks = 0;
   for (MapJob<Plan>& job : jobs.items) {
     job.first_block = blocks;
@@ -57,8 +73,7 @@ void launch_map(Device& device, const Program& program, Several<MapJob<Plan>, kJ
   }
   device.log("map ", name_of(kAccess), first.across ? " across, " : ", ", blocks, " blocks of ", block.y, " x ",
              block.z, ", ", kDepth, " packs a thread");
-  device.launch(map_kernel<Span<Plan::kPack, kDepth, kAccess>, Weight, Program, Plan, kJobs>, {blocks, block}, program,
-                device.context().error_flag, first.across, jobs);
+  device.launch(kernel, {blocks, block}, program, device.context().error_flag, first.across, jobs);
 }
 
 template <class Plan, int kJobs>

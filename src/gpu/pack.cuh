@@ -11,6 +11,8 @@ struct Pack {
   static constexpr int kBytes = N * kSize;  // 8, 16 or, for floats that accompany halves, 32
   static constexpr int kWords = kBytes / 4;
 
+  static constexpr int kAnyWords = -1;
+
   uint32_t word[kWords];
 
   RL_FN static Pack of(Lanes<N> x) {
@@ -32,6 +34,14 @@ struct Pack {
       else
         return widen_half(word[i / 2], i % 2 == 1, T{});
     });
+  }
+
+  // The largest element, or of halves the largest even and the largest odd one, found before widening them.
+  RL_FN Lanes<N / kWords> peaks() const {
+    Pack<T, N / kWords> most{word[0]};
+    RL_UNROLL
+    for (int i = 1; i < kWords; ++i) most.word[0] = larger_word(most.word[0], word[i], T{});
+    return most.lanes();
   }
 
   // From an address that is a multiple of the pack's size or of 16; `pack` itself unless `wanted`.
@@ -87,15 +97,17 @@ struct Pack {
     return pack;
   }
 
-  // Bytes [offset, offset + kBytes) of low:high. Selects, since a run-time index would move registers to memory.
-  RL_FN static Pack window(Pack low, Pack high, unsigned offset) {
+  // Bytes [offset, offset + kBytes) of low:high. Selects, since a run-time index would move registers to memory, unless
+  // the caller knows offset / 4 as a constant.
+  RL_FN static Pack window(Pack low, Pack high, unsigned offset, int words = kAnyWords) {
+    const unsigned skipped = words == kAnyWords ? offset / 4 : words;
     uint32_t all[2 * kWords];
     RL_UNROLL
     for (int i = 0; i < kWords; ++i) all[i] = low.word[i], all[i + kWords] = high.word[i];
     RL_UNROLL
     for (int step = kWords / 2; step > 0; step /= 2) {
       RL_UNROLL
-      for (int i = 0; i < kWords + step; ++i) all[i] = (offset & step * 4) != 0 ? all[i + step] : all[i];
+      for (int i = 0; i < kWords + step; ++i) all[i] = (skipped & step) != 0 ? all[i + step] : all[i];
     }
     RL_UNROLL
     for (int i = 0; i < kWords; ++i)

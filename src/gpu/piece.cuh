@@ -148,6 +148,7 @@ class Piece {
   struct Packs {
     Several<Pack<T, N>, Span::kDepth> packs;
     RL_FN Lanes<N> operator()(int k) const { return packs[k].lanes(); }
+    RL_FN auto peaks(int k) const { return packs[k].peaks(); }
   };
 
   template <class T>

@@ -12,7 +12,9 @@ RL_FN Lanes<N> draw_mask(uint64_t seed, DropoutRate rate, uint64_t first, int64_
   const auto draw = [&](uint64_t index) {
     return philox(seed, static_cast<uint32_t>(index >> 2), static_cast<uint32_t>(index >> 34));
   };
-  const auto keeps = [&](uint32_t word) { return word >> 8 >= rate.threshold; };
+  // The threshold is shifted once, and not each word. One that no word reaches would overflow, and so scales by 0.
+  const auto keeps = [least = rate.threshold << 8](uint32_t word) { return word >= least; };
+  if (rate.threshold >> 24 != 0) rate.scale = 0;
   if (step == 1 && first % 4 == 0) {
     Several<uint32_t, 4> words[N / 4];
     RL_UNROLL

@@ -6,6 +6,12 @@
 
 namespace rl::gpu {
 
+// Packs as they were loaded, not derived ones.
+template <class Packs>
+concept HasPeaks = requires(Packs packs) {
+  packs.peaks(0);
+};
+
 template <class Span, Keeping kKeeping, class Weight, class Team, class Sums>
 class Row : public Piece<Span, kKeeping, Weight, true> {
   using Base = Piece<Span, kKeeping, Weight, true>;
@@ -38,14 +44,19 @@ class Row : public Piece<Span, kKeeping, Weight, true> {
   RL_FN auto exp_sum(auto value) {
     float own_peak = Larger::kIdentity;
     float total = 0;
+    Several<float, 1> posted;
     this->each_span([&](const Span& span) {
       const auto packs = value(span);
       const float before = own_peak;
-      each_pack(span, packs, [&](int, Lanes<N> x, int count) { own_peak = fmaxf(own_peak, fold(Larger{}, x, count)); });
-      if constexpr (Base::kStreamed) total *= scalar_exp(before - own_peak);
+      span.each_inside([&](int k, int count) { own_peak = fmaxf(own_peak, peak_of(packs, k, count)); });
+      if constexpr (Base::kStreamed)
+        total *= scalar_exp(before - own_peak);
+      else
+        posted = team_.post(Larger{}, several(own_peak));
       each_pack(span, packs, [&](int, Lanes<N> x, int count) { total += fold(Add{}, exp(x - own_peak), count); });
     });
-    const float peak = team_.reduce(Larger{}, several(own_peak))[0];
+    if constexpr (Base::kStreamed) posted = team_.post(Larger{}, several(own_peak));
+    const float peak = team_.collect(Larger{}, posted)[0];
     total = team_.reduce(Add{}, several(total * scalar_exp(own_peak - peak)))[0];
     const auto terms = Base::derive([peak](Lanes<N> x) { return exp(x - peak); }, value);
     return Exponentials<std::remove_const_t<decltype(terms)>>{peak, total, terms};
@@ -55,8 +66,9 @@ class Row : public Piece<Span, kKeeping, Weight, true> {
     return [=](const Span& span) {
       return [=](int k) {
         const uint64_t distance = column - span.column(k);
-        const int lane = distance < N ? static_cast<int>(distance) : N;
-        return Lanes<N>::of([&](int i) { return i == lane ? 1.f : 0.f; });
+        if (distance >= N) [[likely]]
+          return Lanes<N>(0.f);
+        return Lanes<N>::of([&](int i) { return i == static_cast<int>(distance) ? 1.f : 0.f; });
       };
     };
   }
@@ -77,15 +89,12 @@ class Row : public Piece<Span, kKeeping, Weight, true> {
     span.each_inside([&](int k, int count) { body(k, packs(k), count); });
   }
 
-  RL_FN static float fold(auto combine, Lanes<N> terms, int count) {
-    if (count < N) [[unlikely]]
-      terms = Lanes<N>::of([&](int i) { return i < count ? terms[i] : combine.kIdentity; });
-    RL_UNROLL
-    for (int step = 1; step < N; step *= 2) {
-      RL_UNROLL
-      for (int i = 0; i < N; i += 2 * step) terms.v[i] = combine(terms[i], terms[i + step]);
-    }
-    return terms[0];
+  template <class Packs>
+  RL_FN static float peak_of(const Packs& packs, int k, int count) {
+    if constexpr (HasPeaks<Packs>)
+      if (count >= N) [[likely]]
+        return fold(Larger{}, packs.peaks(k), N);
+    return fold(Larger{}, packs(k), count);
   }
 
   Team& team_;

@@ -1,6 +1,7 @@
 // The rows engine of the GPU: a team of threads takes a row, in a warp, a block or a cluster.
 #pragma once
 
+#include "gpu/abreast.cuh"
 #include "gpu/bind.cuh"
 #include "gpu/column_sums.cuh"
 #include "gpu/row.cuh"
@@ -17,20 +18,23 @@ struct RowsJob {
   Partials partials;
 };
 
+template <class Program, class Plan>
+constexpr RowsNeeds kNeeds{.pack = Plan::kPack,
+                           .single_pass = SinglePass<Program>,
+                           .sums_columns = Plan::kSums != 0,
+                           .has_weights = Plan::kWeights != 0 && !Rare<Program>,
+                           .deepest = Plan::kSums == 0 && Plan::kInputs <= 1 ? 8 : 4};
+
 // What is fixed when a rows kernel is compiled.
-template <class Program, class Plan, int kDepth, bool kStreams, Access kAccess, class W>
+template <class Program, class Plan, int kDepth, bool kStreams, Access kAccess, class W, bool kStops = MayStop<Program>>
 struct RowsKind {
   static constexpr bool kStreamed = kStreams;
   static constexpr bool kAligned = kAccess == Access::kAligned;
   static constexpr Access kMoves = kAccess;
   static constexpr bool kMayCross = kAccess == Access::kGeneral;
   static constexpr int kSums = Plan::kSums;
-  static constexpr bool kLoops = kSums > 0 || MayStop<Program>;  // there may be fewer blocks than rows
-  static constexpr bool kRoomy = kSums > 0 || (!kAligned && Plan::kInputs > 1 && kDepth > 2);
-  static constexpr int kRegisters = kRoomy                                 ? 128
-                                    : kDepth > 4 && kLoops && !kAligned    ? 96
-                                    : kDepth > 4 || (kLoops && kDepth > 2) ? 80
-                                                                           : 64;
+  static constexpr bool kLoops = kSums > 0 || kStops;  // there may be fewer blocks than rows
+  static constexpr int kRegisters = tuning::row_registers(kDepth, kAligned, Plan::kInputs, kSums > 0, kLoops);
   static constexpr bool kEarly = kDepth == 2 || kSums > 0;
   static constexpr Keeping kKeeping = kStreamed                                             ? Keeping::kStreamed
                                       : kEarly && !MayStop<Program> && !SinglePass<Program> ? Keeping::kEarly
@@ -102,7 +106,7 @@ void launch_rows(Device& device, const Program& program, const Plan& plan, const
   if constexpr (MayStop<Program>)
     if (program.may_stop) shape.blocks = std::min(shape.blocks, resident * tuning::kStoppingWaves);
   // Resident blocks that loop already overlap their reads, and lose by it.
-  if (Kind::kSums == 0) job.rows_ahead = rows_ahead(layout, Plan::kPack, Plan::kInputs, device.properties());
+  if (Kind::kSums == 0) job.rows_ahead = rows_ahead(layout, kNeeds<Program, Plan>, Plan::kInputs, device.properties());
 
   device.log("rows ", name_of(Kind::kMoves), Kind::kStreamed ? " streamed, " : " held, ", shape.blocks, " clusters of ",
              schedule.cluster, " blocks of ", block.x, " x ", block.y, " x ", block.z, ", ", schedule.depth,
@@ -113,41 +117,44 @@ void launch_rows(Device& device, const Program& program, const Plan& plan, const
 
 template <int kDepth, bool kStreamed, class Program, class Plan>
 void launch_by_access(Device& device, const Program& program, const Plan& plan, const RowsSchedule& schedule) {
-  // Rows that are streamed only for being huge are too rare for a kernel of their own.
-  if constexpr (!Rare<Program> && (!kStreamed || SinglePass<Program>)) {
+  // The schedules of large vocabularies, which are often odd. Rows that are streamed only for being huge are too rare
+  // for a kernel of their own.
+  constexpr bool kWide = kStreamed ? SinglePass<Program> : kDepth == 8;
+  if constexpr (kWide || (!Rare<Program> && !kStreamed)) {
     using Wide = RowsKind<Program, Plan, kDepth, kStreamed, Access::kAligned, WideWeight<Plan>>;
     using Alike = RowsKind<Program, Plan, kDepth, kStreamed, Access::kAligned, typename Plan::Element>;
     const auto weight =
         schedule.block.x == 1 ? aligned_weight(plan.layout, plan.operands, Plan::kPack, true) : std::nullopt;
-    if (weight == RL_FLOAT32) return launch_rows<Wide>(device, program, plan, schedule);
-    if (weight) return launch_rows<Alike>(device, program, plan, schedule);
+    if constexpr (!Rare<Program>)
+      if (weight == RL_FLOAT32) return launch_rows<Wide>(device, program, plan, schedule);
+    if (weight == plan.operands[0].dtype) return launch_rows<Alike>(device, program, plan, schedule);
   }
-  // Large vocabularies are often odd.
-  if constexpr (!Rare<Program> && Plan::kWeights == 0 && Plan::kInputs == 1 &&
-                (kStreamed ? SinglePass<Program> : kDepth == 8))
-    if (schedule.block.x == 1 && is_dense(plan.layout, plan.operands))
-      return launch_rows<RowsKind<Program, Plan, kDepth, kStreamed, Access::kShifted, void>>(device, program, plan,
-                                                                                             schedule);
+  if constexpr (kWide && !Rare<Program> && Plan::kWeights == 0 && Plan::kInputs == 1) {
+    if (schedule.block.x == 1 && is_dense(plan.layout, plan.operands)) {
+      using Stopping = RowsKind<Program, Plan, kDepth, kStreamed, Access::kShifted, void>;
+      using Lean = RowsKind<Program, Plan, kDepth, kStreamed, Access::kShifted, void, false>;
+      if constexpr (MayStop<Program>)
+        if (program.may_stop) return launch_rows<Stopping>(device, program, plan, schedule);
+      return launch_rows<Lean>(device, program, plan, schedule);
+    }
+  }
   launch_rows<RowsKind<Program, Plan, kDepth, kStreamed, Access::kGeneral, void>>(device, program, plan, schedule);
 }
 
 template <class Program, class Plan>
 void run_rows(Device& device, const Program& program, Plan plan) {
   if (plan.idle()) return;
-  constexpr bool kSums = Plan::kSums > 0;
-
-  constexpr int kDeepest = kSums || Plan::kInputs > 1 ? 4 : 8;
-
-  const RowsSchedule schedule = schedule_rows(
-      plan.layout, {Plan::kPack, SinglePass<Program>, kSums, Plan::kWeights > 0 && !Rare<Program>, kDeepest},
-      device.properties());
+  constexpr RowsNeeds kOwnNeeds = kNeeds<Program, Plan>;
+  const RowsSchedule schedule = schedule_rows(plan.layout, kOwnNeeds, device.properties());
+  if constexpr (AnyStatistics<Program> && kOneType<Plan>)
+    if (run_abreast(device, program, plan, schedule)) return;
   mark_turned(plan.layout, plan.operands, Plan::kPack, schedule.block.x);
   if (schedule.streamed) return launch_by_access<4, true>(device, program, plan, schedule);
-  if constexpr (!kSums)
+  if constexpr (!kOwnNeeds.sums_columns)
     if (schedule.depth == 2) return launch_by_access<2, false>(device, program, plan, schedule);
   if constexpr (!SinglePass<Program>) {
     if (schedule.depth == 4) return launch_by_access<4, false>(device, program, plan, schedule);
-    launch_by_access<kDeepest, false>(device, program, plan, schedule);
+    launch_by_access<kOwnNeeds.deepest, false>(device, program, plan, schedule);
   }
 }
 

@@ -37,26 +37,28 @@ RowsSchedule by_width(int64_t width, RowsNeeds needs, int largest_cluster) {
     return {narrow_depth, false, lanes, dim3(1, lanes), 1};
   }
   if (needs.single_pass) {
-    constexpr int64_t kPacksOfBlock = 1 << 15;
     const int threads = std::min<int64_t>(ceil_pow2(ceil_div(packs, 2 * kStreamedDepth)), tuning::kStreamThreads);
-    return streamed(std::max(threads, kWarp),
-                    std::min<int64_t>(ceil_pow2(ceil_div(packs, kPacksOfBlock)), largest_cluster));
+    const int64_t blocks = ceil_div(packs, tuning::kStreamBlockPacks * (ragged ? 2 : 1));
+    return streamed(std::max(threads, kWarp), std::min<int64_t>(ceil_pow2(blocks), largest_cluster));
   }
   const bool shallow = needs.has_weights && !needs.sums_columns && !ragged;
   if (shallow && packs > 4 * kWarp && packs <= tuning::kWidestShallow) return held(packs, 2, tuning::kWidestShallow, 1);
   const int depth = packs <= tuning::kWidestMedium ? 4 : needs.deepest;
-  return held(packs, depth,
-              packs <= tuning::kWidestInBlock ? tuning::kWidestInBlock : tuning::kDeepBlockPacks * depth / 8,
-              largest_cluster);
+  if (packs <= tuning::kWidestInBlock) return held(packs, depth, tuning::kWidestInBlock, 1);
+  const bool light = depth == 8 && !needs.has_weights && !ragged;
+  return held(packs, depth, light ? tuning::kLightBlockPacks : tuning::kDeepBlockPacks * depth / 8, largest_cluster);
 }
 
-// Whether aligned packs run along dimension 1.
-bool is_turned(const Layout& layout, const Operand& operand, int pack) {
-  int64_t bits = reinterpret_cast<intptr_t>(operand.data) | operand.strides[0];
-  for (int dim = 2; dim < layout.rank; ++dim) bits |= operand.strides[dim];
+// Whether aligned pieces of that many bytes run along dimension 1.
+bool runs_across(const Layout& layout, const Operand& operand, int bytes) {
   const int size = size_of(operand.dtype);
-  return is_streamed(operand.role) && operand.pattern == Pattern::kStrided && operand.strides[1] == size &&
-         pack * size == 16 && layout.sizes[1] % pack == 0 && bits % 16 == 0;
+  int64_t bits = reinterpret_cast<intptr_t>(operand.data) | operand.strides[0] | layout.sizes[1] * size;
+  for (int dim = 2; dim < layout.rank; ++dim) bits |= operand.strides[dim];
+  return operand.pattern == Pattern::kStrided && operand.strides[1] == size && bits % bytes == 0;
+}
+
+bool is_turned(const Layout& layout, const Operand& operand, int pack) {
+  return is_streamed(operand.role) && pack * size_of(operand.dtype) == 16 && runs_across(layout, operand, 16);
 }
 
 // Puts adjacent rows on adjacent lanes, as far as a cluster has room for their teams.
@@ -107,8 +109,7 @@ bool make_tiled(Layout& layout, std::span<Operand> operands, int pack) {
   return true;
 }
 
-dim3 map_block(const Layout& layout, int pack, int depth, bool tiled, bool many_registers) {
-  const int threads = many_registers ? tuning::kHeavyMapThreads : tuning::kMapThreads;
+dim3 map_block(const Layout& layout, int pack, int depth, bool tiled, int threads) {
   int lanes = kWarp;
   if (layout.across)
     lanes =
@@ -124,10 +125,11 @@ bool is_dense(const Layout& layout, std::span<const Operand> operands) {
          });
 }
 
-unsigned rows_ahead(const Layout& layout, int pack, int inputs, const Properties& properties) {
+unsigned rows_ahead(const Layout& layout, RowsNeeds needs, int inputs, const Properties& properties) {
   if (layout.rank != 2 || layout.across) return 0;
-  const int64_t packs = layout.width() % pack == 0 ? tuning::kPrefetchedPacks : tuning::kRaggedPrefetchedPacks;
-  return packs * properties.processors / (inputs * (layout.width() / pack + 1));
+  int64_t packs = layout.width() % needs.pack == 0 ? tuning::kPrefetchedPacks : tuning::kRaggedPrefetchedPacks;
+  if (!needs.has_weights) packs += tuning::kUnweightedPrefetchedPacks;
+  return packs * properties.processors / (inputs * (layout.width() / needs.pack + 1));
 }
 
 RowsSchedule schedule_rows(const Layout& layout, RowsNeeds needs, const Properties& properties) {
@@ -137,6 +139,24 @@ RowsSchedule schedule_rows(const Layout& layout, RowsNeeds needs, const Properti
   const int threads = needs.sums_columns ? tuning::kSumThreads : tuning::kRowThreads;
   if (schedule.cluster == 1)
     schedule.block.z = std::clamp<int>(threads / (schedule.block.x * schedule.block.y), 1, kMostOnZ);
+  return schedule;
+}
+
+std::optional<RowsSchedule> schedule_abreast(const Layout& layout, std::span<const Operand> operands,
+                                             RowsSchedule schedule, const Properties& properties) {
+  const int size = size_of(operands[0].dtype);
+  const int64_t run = layout.sizes[1] * size;
+  const auto fits = [&](const Operand& operand) {
+    return operand.dtype == operands[0].dtype && runs_across(layout, operand, 4);
+  };
+  if (!layout.across || schedule.streamed || schedule.depth > 4 || run < tuning::kShortestAbreastRun ||
+      layout.rows > kMostShortIndex || !std::ranges::all_of(operands, fits))
+    return {};
+  const int team = ceil_pow2(schedule.team);
+  const int warps = std::max<int>(tuning::kAbreastWarps, team / properties.largest_cluster);
+  if (warps * kWarp > kMostThreads) return {};
+  schedule.block = dim3(kWarp, std::min(team, warps), std::max(warps / team, 1));
+  schedule.cluster = ceil_div(schedule.team, warps);
   return schedule;
 }
 

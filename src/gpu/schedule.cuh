@@ -25,13 +25,10 @@ bool make_tiled(Layout& layout, std::span<Operand> operands, int pack);
 
 // y lanes, for threads that hold `depth` packs of a row, by z pieces; these are of adjacent rows if the layout is
 // across.
-dim3 map_block(const Layout& layout, int pack, int depth, bool tiled, bool many_registers);
+dim3 map_block(const Layout& layout, int pack, int depth, bool tiled, int threads);
 
 // Whether Access::kShifted can move every operand.
 bool is_dense(const Layout& layout, std::span<const Operand> operands);
-
-// The distance to the row that a thread prefetches, or 0.
-unsigned rows_ahead(const Layout& layout, int pack, int inputs, const Properties& properties);
 
 struct RowsNeeds {
   int pack;
@@ -40,6 +37,9 @@ struct RowsNeeds {
   bool has_weights;
   int deepest;  // packs that a thread has registers for
 };
+
+// The distance to the row that a thread prefetches, or 0.
+unsigned rows_ahead(const Layout& layout, RowsNeeds needs, int inputs, const Properties& properties);
 
 struct RowsSchedule {
   int depth;  // packs of a thread
@@ -51,5 +51,9 @@ struct RowsSchedule {
 
 // The depth and the team follow from the width alone, which keeps a row's bits the same in any batch.
 RowsSchedule schedule_rows(const Layout& layout, RowsNeeds needs, const Properties& properties);
+
+// The same team with adjacent rows on a warp's lanes, if all operands lie that way and a cluster has room.
+std::optional<RowsSchedule> schedule_abreast(const Layout& layout, std::span<const Operand> operands,
+                                             RowsSchedule schedule, const Properties& properties);
 
 }  // namespace rl::gpu

@@ -27,6 +27,7 @@ class Span {
  public:
   static constexpr int N = kPack;
   static constexpr int kDepth = kPacks;
+  static constexpr Access kMoves = kAccess;
   static constexpr bool kAligned = kAccess == Access::kAligned;
   static constexpr bool kRagged = kAccess == Access::kShifted || kAccess == Access::kGeneral;  // may end inside a pack
 
@@ -73,10 +74,10 @@ class Span {
       each([&](int k) { packs[k] = P::read(start + offset(k) * P::kSize, count(k) > 0); });
       if (skew == 0) return packs;
       // The neighbour has read the same bytes, so these come from L1.
-      with_known_words<P>(skew, [&](unsigned known_skew, int) {
+      with_known_words<P>(skew, [&](auto words) {
         each([&](int k) {
-          packs[k] =
-              P::window(packs[k], P::read(start + (offset(k) + N) * P::kSize, count(k) > 0, packs[k]), known_skew);
+          const P next = P::read(start + (offset(k) + N) * P::kSize, count(k) > 0);
+          packs[k] = P::window(packs[k], next, skew, words);
         });
       });
     } else {
@@ -116,9 +117,8 @@ class Span {
   // Asks L2 for these columns of a dense row.
   template <class T>
   RL_FN void prefetch(const std::byte* row) const {
-    each([&](int k) {
-      if (count(k) > 0) prefetch_to_l2(row + first_ * sizeof(T) + offset(k) * sizeof(T));
-    });
+    const std::byte* start = row + first_ * sizeof(T);
+    each([&](int k) { prefetch_to_l2(start + offset(k) * sizeof(T), count(k) > 0); });
   }
 
   RL_FN static void each(auto body) {
@@ -146,18 +146,18 @@ class Span {
     each([&](int k) { body(k, row + offset(k) * operand.strides[0], lane < count(k)); });
   }
 
-  // Calls body(bytes, a lower bound of the words in them). Where a warp agrees on `bytes`, as it does within one row,
-  // a branch makes the words a constant, and that spares a window its selects.
-  template <class P>
+  // Calls body(words), the whole words in `bytes` as a constant, where a warp agrees on them as it does within one row;
+  // that spares a window its selects. Elsewhere the constant is kAnyWords.
+  template <class P, int kFrom = 0>
   RL_FN static void with_known_words(unsigned bytes, auto body) {
-    if constexpr (kAccess == Access::kShifted) {
-      RL_UNROLL
-      for (int words = 0; words < P::kWords; ++words)
-        if (bytes / 4 == words) return body(words * 4 | (bytes & 2), words);
-      __builtin_unreachable();
-    } else {
-      body(bytes, 0);
-    }
+    if constexpr (kAccess != Access::kShifted)
+      body(std::integral_constant<int, P::kAnyWords>{});
+    else if constexpr (kFrom + 1 == P::kWords)
+      body(std::integral_constant<int, kFrom>{});
+    else if (bytes < 4 * (kFrom + 1))
+      body(std::integral_constant<int, kFrom>{});
+    else
+      with_known_words<P, kFrom + 1>(bytes, body);
   }
 
   // Whether whole packs stay within the tensor; the few threads at its ends gather instead.
@@ -174,7 +174,7 @@ class Span {
     const int borrowed = N - own_bytes / P::kSize;
     std::byte* aligned = start - borrowed * P::kSize;
     Several<P, kDepth + 1> joined;
-    with_known_words<P>(own_bytes, [&](unsigned known_bytes, int skipped_words) {
+    with_known_words<P>(own_bytes, [&](auto words) {
       RL_UNROLL
       for (int k = 0; k <= kDepth; ++k) {
         const P& own = packs[k < kDepth ? k : kDepth - 1];
@@ -182,9 +182,9 @@ class Span {
         P before{};
         RL_UNROLL
         for (int i = 0; i < P::kWords; ++i)
-          if (i >= skipped_words)
+          if (i >= words)
             before.word[i] = shuffle(lane_ == lanes() - 1 ? wrapped.word[i] : own.word[i], lane_ - 1, lanes());
-        joined[k] = P::window(before, own, known_bytes);
+        joined[k] = P::window(before, own, own_bytes, words);
       }
     });
     const auto part = [&](int k, int begin, int end) {
@@ -216,6 +216,7 @@ class Span<kPack, kPack, Access::kTiled, int64_t, true> {
  public:
   static constexpr int N = kPack;
   static constexpr int kDepth = kPack;
+  static constexpr Access kMoves = Access::kTiled;
   static constexpr bool kAligned = true;
 
   RL_FN Span(int64_t group, int lane, int lanes, int64_t width)

@@ -39,6 +39,7 @@ RL_FN float butterfly(auto combine, float value, int first, int end) {
 // The start of a block's dynamic shared memory: two barriers, then boxes of floats.
 struct Mailboxes {
   static constexpr int kMostValues = 4;    // in one reduction
+  static constexpr int kMostAcross = 2;    // the same, where x > 1
   static constexpr int kMostEntries = 16;  // the warps of a block with x > 1, and the blocks of a cluster
 
   int box_floats;
@@ -46,15 +47,17 @@ struct Mailboxes {
 
   RL_ANYWHERE Mailboxes(dim3 block, int cluster) {
     const int warps = block.x * block.y * block.z / kWarp * cluster;
-    box_floats = block.x > 1 ? kMostEntries * block.x : cluster > 1 ? (warps + 3) / 4 * 4 * kMostValues : 0;
+    box_floats = block.x > 1   ? kMostAcross * kMostEntries * block.x
+                 : cluster > 1 ? (warps + 3) / 4 * 4 * kMostValues
+                               : 0;
     boxes = block.x > 1 ? 4 : 2;
   }
 
   RL_ANYWHERE int bytes() const { return 16 + boxes * box_floats * 4; }
 };
 
-// The flags say whether x, and gridDim.y, can be more than 1.
-template <bool kMayCross, bool kMayCluster = true>
+// The flags say whether x, and gridDim.y, can be more than 1. kLanesAcross is x, if that is fixed.
+template <bool kMayCross, bool kMayCluster = true, int kLanesAcross = 0>
 class Team {
  public:
   RL_FN Team() {
@@ -66,11 +69,14 @@ class Team {
   // Every thread of the block, and of its cluster, must call this, and gets its row's result.
   template <int kCount>
   RL_FN Several<float, kCount> reduce(auto combine, Several<float, kCount> values) {
+    return collect(combine, post(combine, values));
+  }
+
+  // The halves of reduce(). Work between them hides the time that the mail takes.
+  template <int kCount>
+  RL_FN Several<float, kCount> post(auto combine, Several<float, kCount> values) {
     static_assert(kCount <= Mailboxes::kMostValues);
-    if (kMayCross && blockDim.x > 1) {
-      each<kCount>([&](int i) { values[i] = reduce_across(combine, values[i]); });
-      return values;
-    }
+    if (crosses()) return values;
     if (blockDim.y < kWarp) {
       RL_UNROLL
       for (int step = 1; step < kWarp / 2; step *= 2)
@@ -83,23 +89,69 @@ class Team {
     each<kCount>([&](int i) { values[i] = butterfly(combine, values[i], 1, kWarp); });
     if (blockDim.y == kWarp) return values;
     const unsigned lane = threadIdx.y % kWarp;
-    if (!kMayCluster || gridDim.y == 1) {
-      const unsigned warps = blockDim.y / kWarp;
-      float* entries = block_box(block_round_++ % 2) + threadIdx.z * warps;  // alternating needs one barrier a round
-      if (lane == 0) each<kCount>([&](int i) { entries[i * kWarp + threadIdx.y / kWarp] = values[i]; });
-      __syncthreads();
-      each<kCount>([&](int i) { values[i] = lane < warps ? entries[i * kWarp + lane] : combine.kIdentity; });
+    if (!clustered()) {
+      if (lane == 0) each<kCount>([&](int i) { block_entries(i)[threadIdx.y / kWarp] = values[i]; });
     } else {
-      const int warps = gridDim.y * blockDim.y / kWarp;
-      const int pitch = (warps + 3) & -4;
-      float* entries = box(cluster_round_ % 2);
-      exchange(warps * kCount, [&](uint64_t* full) {
-        float* own = entries + (blockIdx.y * blockDim.y + threadIdx.y) / kWarp;
-        if (lane < gridDim.y) each<kCount>([&](int i) { send_mail(values[i], own + i * pitch, full, lane); });
-      });
-      each<kCount>([&](int i) { values[i] = share_of_lane(combine, entries + i * pitch, warps, lane); });
+      uint64_t* full = await(cluster_warps() * kCount);
+      const unsigned warp = (blockIdx.y * blockDim.y + threadIdx.y) / kWarp;
+      if (lane < gridDim.y) each<kCount>([&](int i) { send_mail(values[i], cluster_entries(i) + warp, full, lane); });
+    }
+    return values;
+  }
+
+  template <int kCount>
+  RL_FN Several<float, kCount> collect(auto combine, Several<float, kCount> values) {
+    if (crosses()) {
+      each<kCount>([&](int i) { values[i] = reduce_across(combine, several(values[i]))[0]; });
+      return values;
+    }
+    if (blockDim.y <= kWarp) return values;
+    const unsigned lane = threadIdx.y % kWarp;
+    if (!clustered()) {
+      const unsigned warps = blockDim.y / kWarp;
+      __syncthreads();
+      if (warps == 4 || warps == 8) {  // common, and quicker than five shuffles
+        each<kCount>([&](int i) { values[i] = quad(combine, block_entries(i)); });
+        if (warps == 8)
+          each<kCount>([&](int i) { values[i] = combine(values[i], quad(combine, block_entries(i) + 4)); });
+        ++block_round_;
+        return values;
+      }
+      each<kCount>([&](int i) { values[i] = lane < warps ? block_entries(i)[lane] : combine.kIdentity; });
+      ++block_round_;
+    } else {
+      receive();
+      each<kCount>([&](int i) { values[i] = share_of_lane(combine, cluster_entries(i), cluster_warps(), lane); });
+      ++cluster_round_;
     }
     each<kCount>([&](int i) { values[i] = butterfly(combine, values[i], 1, kWarp); });
+    return values;
+  }
+
+  // reduce() for a block with x > 1.
+  template <int kCount>
+  RL_FN Several<float, kCount> reduce_across(auto combine, Several<float, kCount> values) {
+    static_assert(kCount <= Mailboxes::kMostAcross);
+    const int rows = kLanesAcross != 0 ? kLanesAcross : blockDim.x;
+    const int threads = rows * blockDim.y;
+    const int pitch = Mailboxes::kMostEntries * rows;
+    each<kCount>([&](int i) { values[i] = butterfly(combine, values[i], rows, threads); });
+    if (threads <= kWarp) return values;
+    const unsigned thread = threadIdx.x + rows * threadIdx.y;
+    const int warps = threads / kWarp;
+    float* entries = box(block_round_++ % 2) + threadIdx.z * warps * rows + threadIdx.x;
+    if (thread % kWarp < rows) each<kCount>([&](int i) { entries[i * pitch + thread / kWarp * rows] = values[i]; });
+    __syncthreads();
+    each<kCount>([&](int i) { values[i] = column(combine, entries + i * pitch, rows, warps); });
+    if (gridDim.y == 1) return values;
+    entries = box(2 + cluster_round_ % 2) + threadIdx.x;
+    uint64_t* full = await(gridDim.y * rows * kCount);
+#pragma unroll 1
+    for (int rank = threadIdx.y; rank < gridDim.y; rank += blockDim.y)
+      each<kCount>([&](int i) { send_mail(values[i], entries + i * pitch + blockIdx.y * rows, full, rank); });
+    receive();
+    ++cluster_round_;
+    each<kCount>([&](int i) { values[i] = column(combine, entries + i * pitch, rows, gridDim.y); });
     return values;
   }
 
@@ -127,44 +179,44 @@ class Team {
     }
   }
 
+  RL_FN static float quad(auto combine, const float* entries) {
+    const float4 four = *reinterpret_cast<const float4*>(entries);
+    return combine(combine(four.x, four.y), combine(four.z, four.w));
+  }
+
+  RL_FN static float column(auto combine, const float* entries, int stride, int count) {
+    if (kLanesAcross != 0 && count <= 4) return tree<4>(combine, entries, stride, count);
+    if (kLanesAcross != 0 && count == 8) return tree<8>(combine, entries, stride, 8);
+    return tree<Mailboxes::kMostEntries>(combine, entries, stride, count);
+  }
+
   RL_FN static float share_of_lane(auto combine, const float* entries, int warps, int lane) {
-    if (warps <= 4 * kWarp) [[likely]]
-      return tree<4>(combine, entries + 4 * lane, 1, warps - 4 * lane);
+    if (warps <= kWarp) return lane < warps ? entries[lane] : combine.kIdentity;
+    if (warps <= 4 * kWarp) return tree<4>(combine, entries + 4 * lane, 1, warps - 4 * lane);
     return tree<16>(combine, entries + 16 * lane, 1, warps - 16 * lane);
   }
 
-  RL_FN static float* block_box(int index) {
-    __shared__ float boxes[2][Mailboxes::kMostValues * kWarp];
-    return boxes[index];
+  RL_FN static bool crosses() { return kMayCross && blockDim.x > 1; }
+  RL_FN static bool clustered() { return kMayCluster && gridDim.y > 1; }
+  RL_FN static int cluster_warps() { return gridDim.y * blockDim.y / kWarp; }
+
+  // Of one value, with an entry for each warp of the row. Rounds alternate between two boxes, so one barrier does.
+  RL_FN float* block_entries(int value) const {
+    __shared__ __align__(16) float boxes[2][Mailboxes::kMostValues][kWarp];
+    return boxes[block_round_ % 2][value] + threadIdx.z * (blockDim.y / kWarp);
+  }
+  RL_FN float* cluster_entries(int value) const {
+    return box(cluster_round_ % 2) + value * ((cluster_warps() + 3) & -4);
   }
 
-  // A block waits for all its mail, so none is written to after it exits.
-  RL_FN void exchange(int expected_floats, auto send) {
+  // Opens a round of mail. A block receives all of it, so none is written to after it exits.
+  RL_FN uint64_t* await(int floats) const {
     uint64_t* full = barrier(cluster_round_ % 2);
     if (cluster_round_ == 0) wait_for_cluster();
-    if (thread_in_block() == 0) expect_mail(full, expected_floats * 4);
-    send(full);
-    wait_for_mail(full, cluster_round_++ / 2 % 2);
+    if (thread_in_block() == 0) expect_mail(full, floats * 4);
+    return full;
   }
-
-  RL_FN float reduce_across(auto combine, float value) {
-    const int rows = blockDim.x;
-    const int threads = rows * blockDim.y;
-    value = butterfly(combine, value, rows, threads);
-    if (threads <= kWarp) return value;
-    const int thread = threadIdx.x + rows * threadIdx.y;
-    float* entries = box(block_round_++ % 2) + threadIdx.z * (threads / kWarp) * rows + threadIdx.x;
-    if (thread % kWarp < rows) entries[thread / kWarp * rows] = value;
-    __syncthreads();
-    value = tree<Mailboxes::kMostEntries>(combine, entries, rows, threads / kWarp);
-    if (gridDim.y == 1) return value;
-    entries = box(2 + cluster_round_ % 2) + threadIdx.x;
-    exchange(gridDim.y * rows, [&](uint64_t* full) {
-      for (int rank = threadIdx.y; rank < gridDim.y; rank += blockDim.y)
-        send_mail(value, entries + blockIdx.y * rows, full, rank);
-    });
-    return tree<Mailboxes::kMostEntries>(combine, entries, rows, gridDim.y);
-  }
+  RL_FN void receive() const { wait_for_mail(barrier(cluster_round_ % 2), cluster_round_ / 2 % 2); }
 
   Mailboxes mail_{dim3(kMayCross ? blockDim.x : 1, blockDim.y, blockDim.z), static_cast<int>(gridDim.y)};
   unsigned block_round_ = 0;

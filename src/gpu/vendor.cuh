@@ -61,6 +61,19 @@ RL_FN float widen_half(uint32_t word, bool high, f16) {
   return x;
 }
 
+// Of each pair of elements in two words, the larger; a NaN is dropped.
+RL_FN uint32_t larger_word(uint32_t a, uint32_t b, bf16) {
+  asm("max.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+RL_FN uint32_t larger_word(uint32_t a, uint32_t b, f16) {
+  asm("max.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+RL_FN uint32_t larger_word(uint32_t a, uint32_t b, float) {
+  return __float_as_uint(fmaxf(__uint_as_float(a), __uint_as_float(b)));
+}
+
 // Global memory, 2 to 16 bytes at once. In PTX, or the compiler splits wide accesses to share code with narrow ones.
 template <int kBytes>
 RL_FN void load_global(const void* from, uint32_t* to) {
@@ -112,7 +125,9 @@ RL_FN void store_element_if(bool wanted, void* to, uint32_t element) {
                  : "memory");
 }
 
-RL_FN void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+RL_FN void prefetch_to_l2(const void* address, bool wanted = true) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p prefetch.global.L2 [%0]; }" ::"l"(address), "r"(+wanted));
+}
 
 // Lets the next kernel in the stream start early, and waits for the previous one's writes.
 // Every kernel calls it before it touches global memory.

@@ -74,7 +74,10 @@ struct RowLoss {
   RL_FN auto cap(auto x) const { return !kPlain && softcap > 0 ? tanh(x * inverse(softcap)) * softcap : x; }
 
   RL_FN auto capped(auto& row, auto input) const {
-    return row.derive([this](auto x) { return cap(x); }, row.load(input));
+    if constexpr (kPlain)
+      return row.load(input);
+    else
+      return row.derive([this](auto x) { return cap(x); }, row.load(input));
   }
 
   RL_FN auto evaluate(auto& row, const auto& z, auto input, auto target, auto weight, auto losses) const {
