@@ -1,12 +1,11 @@
 // The product of a residual and a few float32 rows, and its gradients, in register tiles.
 #include <algorithm>
 
+#include "cpu/tiles.h"
 #include "cpu/tokens.h"
 
 namespace rl::cpu {
 namespace {
-
-constexpr bool kManyRegisters = kLanes == 16;
 
 // A run of one stream's columns.
 struct Slice {
@@ -59,79 +58,38 @@ constexpr int64_t kWidenedPitch = kWidestSlice + 16;
 template <int kTokens>
 [[gnu::flatten]] void project_tile(const Projection& p, Slice slice, int64_t token, float* widened, float* sums) {
   const int pitch = p.outputs + 1;
+  const float* x[kTokens];
   for (int t = 0; t < kTokens; ++t) {
+    x[t] = widened + t * kWidenedPitch;
     Lanes squares = 0.f;
     Lanes other_squares = 0.f;  // halves the chain of dependent sums
-    read_residual(p, token + t, kTokens, slice, [&](int64_t at, auto count, Lanes x) {
-      squares = std::exchange(other_squares, fma(x, x, squares));
-      write(p.weight ? x * read_weight(p, slice, at, count) : x, widened + t * kWidenedPitch + at, Whole{});
+    read_residual(p, token + t, kTokens, slice, [&](int64_t at, auto count, Lanes lanes) {
+      squares = std::exchange(other_squares, fma(lanes, lanes, squares));
+      write(p.weight ? lanes * read_weight(p, slice, at, count) : lanes, widened + t * kWidenedPitch + at, Whole{});
     });
     sums[t * pitch + p.outputs] = sum_of_lanes(squares + other_squares);
   }
   for (int first = 0; first < p.outputs; first += kTileOutputs) {
     const float* rows[kTileOutputs];
-    Lanes dots[kTokens][kTileOutputs];
-    for (int j = 0; j < kTileOutputs; ++j) {
-      rows[j] = p.fn.row<float>(std::min(first + j, p.outputs - 1), slice.stream) + slice.first;
-      for (auto& of_token : dots) of_token[j] = 0.f;
-    }
-    each_vector(0, slice.width, [&](int64_t at, auto count) {
-      Lanes x[kTokens];
-      for (int t = 0; t < kTokens; ++t) x[t] = read(widened + t * kWidenedPitch + at, Whole{});
-#pragma GCC unroll 8
-      for (int j = 0; j < kTileOutputs; ++j) {
-        const Lanes w = read(rows[j] + at, count);
-#pragma GCC unroll 8
-        for (int t = 0; t < kTokens; ++t) dots[t][j] = fma(x[t], w, dots[t][j]);
-      }
-    });
-#pragma GCC unroll 8
-    for (int t = 0; t < kTokens; ++t)
-#pragma GCC unroll 8
-      for (int j = 0; j < kTileOutputs; ++j)
-        if (first + j < p.outputs) sums[t * pitch + first + j] = sum_of_lanes(dots[t][j]);
+    for (int j = 0; j < kTileOutputs; ++j)
+      rows[j] = p.fn.row<float>(clamped(first + j, p.outputs), slice.stream) + slice.first;
+    Tile<kTileOutputs, kTokens> dots;
+    dots.add_dots(rows, x, slice.width);
+    dots.each(p.outputs - first, [&](int j, int t, Lanes dot) { sums[t * pitch + first + j] = sum_of_lanes(dot); });
   }
+}
+
+// Calls body<count>() for a count from 1 to kMost.
+template <int kMost>
+void with_count(int64_t count, auto&& body) {
+  if constexpr (kMost > 1)
+    if (count < kMost) return with_count<kMost - 1>(count, body);
+  body.template operator()<kMost>();
 }
 
 // Backward: both gradients are products of the table with rows of kPanel floats.
-constexpr int kTileRows = 6;
-constexpr int kTileVectors = kManyRegisters ? 4 : 2;
-constexpr int64_t kTileWidth = kTileVectors * kLanes;
 constexpr int64_t kPanel = 256;
 constexpr int64_t kPanelTokens = 24;
-
-struct Strided {
-  const float* data;
-  int64_t row_step;
-  int64_t inner_step;
-};
-
-// Gives sink(row, at, lanes) the sum over k of a[row, k] * panel[k, at].
-void multiply(Strided a, int64_t rows, int64_t inner, const float* panel, int64_t width, auto sink) {
-  for (int64_t at = 0; at < width; at += kTileWidth) {
-    for (int64_t first = 0; first < rows; first += kTileRows) {
-      const float* from[kTileRows];
-      Lanes sums[kTileRows][kTileVectors];
-      for (int r = 0; r < kTileRows; ++r) {
-        from[r] = a.data + std::min(first + r, rows - 1) * a.row_step;
-        std::fill_n(sums[r], kTileVectors, Lanes(0.f));
-      }
-      for (int64_t k = 0; k < inner; ++k) {
-#pragma GCC unroll 8
-        for (int r = 0; r < kTileRows; ++r)
-#pragma GCC unroll 8
-          for (int v = 0; v < kTileVectors; ++v)
-            sums[r][v] =
-                fma(read(panel + k * kPanel + at + v * kLanes, Whole{}), from[r][k * a.inner_step], sums[r][v]);
-      }
-#pragma GCC unroll 8
-      for (int r = 0; r < kTileRows; ++r)
-#pragma GCC unroll 8
-        for (int v = 0; v < kTileVectors; ++v)
-          if (first + r < rows) sink(first + r, at + v * kLanes, sums[r][v]);
-    }
-  }
-}
 
 void write_residual_grad(const Projection& p, const Pullback& pullback, Slice slice, int64_t token, const float* x,
                          const float* product) {
@@ -168,11 +126,12 @@ void write_residual_grad(const Projection& p, const Pullback& pullback, Slice sl
                     [&](int64_t at, auto /*count*/, Lanes lanes) { write(lanes, x + t * kPanel + at, Whole{}); });
     const float* factors = pullback.of(token) + Pullback::kFactors;
     if (pullback.needs_sums) {
-      multiply({factors, 1, pullback.pitch}, p.outputs, tokens, x, slice.width, [&](int64_t j, int64_t at, Lanes sum) {
-        write(read(sums + j * kPanel + at, Whole{}) + sum, sums + j * kPanel + at, Whole{});
-      });
+      multiply({factors, 1, pullback.pitch}, p.outputs, tokens, Panel<float>{x, kPanel}, slice.width,
+               [&](int64_t j, int64_t at, Lanes sum) {
+                 write(read(sums + j * kPanel + at, Whole{}) + sum, sums + j * kPanel + at, Whole{});
+               });
     }
-    multiply({factors, pullback.pitch, 1}, tokens, p.outputs, fn, slice.width,
+    multiply({factors, pullback.pitch, 1}, tokens, p.outputs, Panel<float>{fn, kPanel}, slice.width,
              [&](int64_t t, int64_t at, Lanes sum) { write(sum, product + t * kPanel + at, Whole{}); });
     for (int64_t t = 0; t < tokens; ++t)
       write_residual_grad(p, pullback, slice, token + t, x + t * kPanel, product + t * kPanel);
@@ -188,20 +147,21 @@ bool project(Device& device, const Projection& p, const Normalize& normalize, co
   const Slicing slices(p, kWidestSlice, kLanes);
   const int64_t pitch = p.outputs + 1;
   const int64_t tiles = ceil_div(p.tokens, kTileTokens);
+  // Even tiles, since one of few tokens has too little work to hide the reading of fn.
+  const int64_t least = p.tokens / tiles;
+  const int64_t larger = p.tokens % tiles;
   float* sums = device.allocate<float>(slices.count * p.tokens * pitch);
   device.log("projection in ", slices.count, " slices");
   device.parallel_for(slices.count * tiles, tiles * p.streams * p.width * pitch, [&](int64_t begin, int64_t end) {
     float* widened = Scratch::of_this_thread().take<float>(0, kTileTokens * kWidenedPitch);
     for (int64_t task = begin; task < end; ++task) {
       const int64_t slice = task / tiles;
-      int64_t token = task % tiles * kTileTokens;
-      const auto sums_of = [&] { return sums + (slice * p.tokens + token) * pitch; };
-      if (token + kTileTokens <= p.tokens) {
-        project_tile<kTileTokens>(p, slices[slice], token, widened, sums_of());
-        continue;
-      }
-      for (; token + 2 <= p.tokens; token += 2) project_tile<2>(p, slices[slice], token, widened, sums_of());
-      if (token < p.tokens) project_tile<1>(p, slices[slice], token, widened, sums_of());
+      const int64_t tile = task % tiles;
+      const int64_t token = tile * least + std::min(tile, larger);
+      const int64_t tokens = least + (tile < larger);
+      with_count<kTileTokens>(tokens, [&]<int kTokens>() {
+        project_tile<kTokens>(p, slices[slice], token, widened, sums + (slice * p.tokens + token) * pitch);
+      });
     }
   });
   device.parallel_for(p.tokens, slices.count * p.tokens * pitch, [&](int64_t begin, int64_t end) {
