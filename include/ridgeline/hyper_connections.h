@@ -1,8 +1,8 @@
 /* Manifold-constrained hyper-connections (mHC).
  *
  * `residual` is [..., n, H] with n from 1 to 8, and x is its last two dimensions as one, of width K. `fn` is [N, K]
- * with N from 1 to 80. `weight` is [K], has any float dtype and may be null. The tensors that end in H have the
- * residual's dtype, and all others are float32.
+ * with N from 1 to 80. `weight` is [K], has any float dtype and may be null. `layer_output` and its gradient
+ * share any float dtype too. The other tensors that end in H have the residual's dtype, and the rest are float32.
  *
  * `saved` is [..., N + 1]: a forward call writes it unless it is null, and the backward call reads it. The gradients of
  * `fn`, `weight`, `scale` and `base` may be null. Only rl_mhc_post accepts an output that is one of its inputs. */

@@ -25,14 +25,19 @@ struct PostInputs {
   TokenView residual;
   TokenView post;
   TokenView comb;
+  rl_dtype layer_dtype;
   int streams;
 
+  // The layer's output is last, so that the branch on its dtype holds up no other load.
   RL_FN void each_source(auto f) const {
-    f(kSide);
     each_stream<kSide>(streams, f);
+    f(kSide);
   }
-  RL_FN T* source(int64_t token, int i) const {
-    return i == kSide ? layer_output.row<T>(token) : residual.row<T>(token, i);
+  RL_FN auto read(auto at, int64_t token, int i) const {
+    return i == kSide ? at.read_any(layer_output.row(token), layer_dtype) : at.read(residual.row<T>(token, i));
+  }
+  RL_FN void write(auto at, auto lanes, int64_t token, int i) const {
+    i == kSide ? at.write_any(lanes, layer_output.row(token), layer_dtype) : at.write(lanes, residual.row<T>(token, i));
   }
   RL_FN void read_mix(int64_t token, float (&mix)[kSide + 1][kSide]) const {
     each_source([&](int i) {
@@ -50,8 +55,8 @@ struct MhcPost {
     float mix[kSide + 1][kSide] = {};
     in.read_mix(token, mix);
     team.each([&](auto at) {
-      decltype(at.read(in.source(0, 0))) x[kSide + 1] = {};
-      in.each_source([&](int i) { x[i] = at.read(in.source(token, i)); });
+      decltype(in.read(at, 0, 0)) x[kSide + 1] = {};
+      in.each_source([&](int i) { x[i] = in.read(at, token, i); });
       each_stream<kSide>(in.streams, [&](int j) {
         auto sum = x[kSide] * mix[kSide][j];
         each_stream<kSide>(in.streams, [&](int i) { sum = fma(x[i], mix[i][j], sum); });
@@ -72,18 +77,18 @@ struct MhcPostBackward {
     float mix[kSide + 1][kSide] = {};
     in.read_mix(token, mix);
     const auto on_columns = [&](auto at, auto add) {
-      using Lanes = decltype(at.read(in.source(0, 0)));
+      using Lanes = decltype(in.read(at, 0, 0));
       Lanes g[kSide] = {};
       Lanes x[kSide + 1] = {};
       each_stream<kSide>(in.streams, [&](int j) { g[j] = at.read(output_grad.row<T>(token, j)); });
-      in.each_source([&](int i) { x[i] = at.read(in.source(token, i)); });
+      in.each_source([&](int i) { x[i] = in.read(at, token, i); });
       in.each_source([&](int i) {
         Lanes sum = 0.f;
         each_stream<kSide>(in.streams, [&](int j) {
           add(i * kSide + j, x[i], g[j]);
           sum = fma(g[j], mix[i][j], sum);
         });
-        at.write(sum, grads.source(token, i));
+        grads.write(at, sum, token, i);
       });
     };
     team.dots(Count<(kSide + 1) * kSide>{}, on_columns, [&](int index, float total) {
@@ -99,7 +104,7 @@ struct MhcPostBackward {
 inline void check_mix(const Tensor& residual, const Tensor& layer, const Tensor& post, const Tensor& comb) {
   const int64_t streams = residual.size(-2);
   check_shape(layer, TokenShape(residual, 2, {residual.size(-1)}));
-  check_same_dtype(layer, residual);
+  check_float(layer);
   check_float32(post, TokenShape(residual, 2, {streams}));
   check_float32(comb, TokenShape(residual, 2, {streams, streams}));
 }
@@ -107,8 +112,12 @@ inline void check_mix(const Tensor& residual, const Tensor& layer, const Tensor&
 template <class T, int kSide>
 PostInputs<T, kSide> read_post_inputs(auto& device, const Tensor& layer_output, const Tensor& residual,
                                       const Tensor& post, const Tensor& comb) {
-  return {read_lanes(device, layer_output, 1), read_lanes(device, residual, 2), read_scalars(device, post),
-          read_scalars(device, comb, 2), static_cast<int>(residual.size(-2))};
+  return {read_lanes(device, layer_output, 1),
+          read_lanes(device, residual, 2),
+          read_scalars(device, post),
+          read_scalars(device, comb, 2),
+          layer_output.dtype,
+          static_cast<int>(residual.size(-2))};
 }
 
 // Calls body<T, kSide>() for a residual.
@@ -144,6 +153,7 @@ void mhc_post_backward(auto& device, Tensor output_grad, Tensor layer_output, Te
   check_residual(residual);
   check_mix(residual, layer_output, post, comb);
   check_mix(residual, layer_output_grad, post_grad, comb_grad);
+  check_same_dtype(layer_output_grad, layer_output);
   check_like(output_grad, residual);
   check_like(residual_grad, residual);
   const StagedTokens grads[] = {stage_lanes(device, layer_output_grad, 1), stage_lanes(device, residual_grad, 2),
@@ -152,7 +162,7 @@ void mhc_post_backward(auto& device, Tensor output_grad, Tensor layer_output, Te
     const auto in = read_post_inputs<T, kSide>(device, layer_output, residual, post, comb);
     const MhcPostBackward<T, kSide> program{
         in,
-        {grads[0].view(), grads[1].view(), grads[2].view(), grads[3].view(), in.streams},
+        {grads[0].view(), grads[1].view(), grads[2].view(), grads[3].view(), in.layer_dtype, in.streams},
         read_lanes(device, output_grad, 2)};
     run_tokens(device, program, token_count(residual), residual.size(-1));
   });

@@ -204,6 +204,7 @@ void gate_streams(auto& device, const Tensor& residual, const Tensor& fn, const 
   check_projection(residual, fn, weight, saved);
   arguments.check(residual, fn);
   check_mix(residual, layer_input, post, comb);
+  check_same_dtype(layer_input, residual);
   if (token_count(residual) == 0) return;
   const Projection p = projection_of(device, residual, fn, weight);
   const Tensor logits = saved ? saved : device.temporary(RL_FLOAT32, TokenShape(residual, 2, {p.outputs + 1}));
@@ -224,6 +225,7 @@ void gate_streams_backward(auto& device, const Tensor& layer_input_grad, const T
   gradients.check();
   arguments.check(gradients.residual, gradients.fn);
   check_mix(gradients.residual, layer_input_grad, post_grad, comb_grad);
+  check_same_dtype(layer_input_grad, gradients.residual);
   check_like(scale_grad, arguments.scale);
   check_like(base_grad, arguments.base);
   gradients.run(device, read_lanes(device, layer_input_grad, 1), [&](const Projection& p, const PullbackRow& row) {

@@ -41,10 +41,7 @@ def mhc_pre(
 
 def mhc_post(layer_output: Tensor, residual: Tensor, post: Tensor, comb: Tensor) -> Tensor:
     """The next residual, in this one's dtype: out[j] = post[j] * layer_output + Σᵢ comb[i, j] * residual[i]."""
-    if layer_output.dtype == residual.dtype or not layer_output.is_floating_point():
-        return _mhc_post.run(layer_output, residual, _widen(post), _widen(comb))
-    dtype = torch.promote_types(layer_output.dtype, residual.dtype)  # as under autocast
-    return _mhc_post.run(layer_output.to(dtype), residual.to(dtype), _widen(post), _widen(comb)).to(residual.dtype)
+    return _mhc_post.run(layer_output, residual, _widen(post), _widen(comb))
 
 
 def mhc_head(
@@ -92,7 +89,9 @@ def _norm_fn_reference(reference: Any, *args: Any) -> tuple[Tensor, Tensor]:
 
 @kernel(_norm_fn_reference)
 def _norm_fn(native: Native, residual: Tensor, fn: Tensor, weight: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:
-    output, saved = _per_token(residual, fn.shape[0]), _per_token(residual, fn.shape[0] + 1)
+    *tokens, _, _ = residual.shape
+    outputs = fn.shape[0]
+    output, saved = fn.new_empty(*tokens, outputs), fn.new_empty(*tokens, outputs + 1)
     native.norm_fn(residual, fn, weight, eps, output, saved)
     return output, saved
 

@@ -45,7 +45,7 @@ def post(streams, inner=()):
     def form(draw, rows, width):
         return {
             "residual": residual_of(draw, rows, width, streams, inner),
-            "layer_output": draw.data(rows, *inner, width),
+            "layer_output": draw.data(rows, *inner, width).to(draw.weight_dtype),
             "post": draw.uniform(rows, *inner, streams, high=2),
             "comb": draw.uniform(rows, *inner, streams, streams),
         }
@@ -60,15 +60,13 @@ def thresholds(device, pack):
     # Packs, steps, backward blocks, more warps to a slice, pieces of a token, and more slices than a cluster has.
     widths = (*schedules.around([8, 32, 256]), 264, 1024, 1032, 1792, 1800, 2056, 4096, 4104, 7168, 8192, 8200)
     tokens = (1, *schedules.around([16, 32, 64]), schedules.GPU_MANY_ROWS)
-    return [*((5, width) for width in widths), *((rows, 72) for rows in tokens), (531, 1280), (401, 4104), (40, 8200)]
+    large = [(6001, 40), (531, 1280), (131, 2056), (401, 4104), (40, 8200)]
+    return [*((5, width) for width in widths), *((rows, 72) for rows in tokens), *large]
 
 
 def one_per_schedule(device, pack):
-    return (
-        [(9, 24), (5, 67), (50, 264), (2, 2056)]
-        if device == "cpu"
-        else [(5, 72), (70, 264), (35, 8200), (131, 4104), (6001, 40)]
-    )
+    # On the GPU, test_hyper_connections.py has the schedules of the projection that only large cases reach.
+    return [(9, 24), (5, 67), (50, 264), (2, 2056)] if device == "cpu" else [(5, 264), (67, 24)]
 
 
 SIZES = schedules.Sizes(thresholds, one_per_schedule)
@@ -146,6 +144,7 @@ ENTRIES = [
             "comb of other tokens": Refusal(lambda a: {"comb": a["comb"][:5]}, ("comb", "5")),
         },
         differentiable=("residual", "layer_output", "post", "comb"),
+        weights=("layer_output",),
         batched=("residual", "layer_output", "post", "comb"),
         batch_invariant=True,
     ),
