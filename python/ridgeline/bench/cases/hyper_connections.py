@@ -1,5 +1,7 @@
 """norm_fn and the mHC layer, with 4 streams."""
 
+import functools
+import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -60,7 +62,16 @@ def norm_fn(tokens: int, hidden: int, *, dtype: torch.dtype = torch.bfloat16) ->
     )
 
 
+@functools.cache
+def _roll_ligers_loops() -> None:
+    """Liger unrolls the whole width and every Sinkhorn step, and Triton's compile time grows faster than the code."""
+    kernels = importlib.import_module("liger_kernel.ops.mhc")
+    for kernel in (kernels._mhc_mm_norm_fwd_kernel, kernels._mhc_sinkhorn_bwd_hist_kernel):
+        kernel._unsafe_update_src(kernel.src.replace("tl.static_range", "range"))
+
+
 def _liger_pre(residual: Tensor, fn: Tensor, scale: Tensor, base: Tensor) -> Any:
+    _roll_ligers_loops()
     pre, post, comb = liger().liger_mhc_coeffs(residual, fn.T, base, *scale, allow_fp32=True, pre_eps=1e-6)
     return liger().liger_mhc_pre(residual, pre).to(residual.dtype), post, comb
 
