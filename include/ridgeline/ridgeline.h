@@ -11,7 +11,9 @@
 #include "ridgeline/mx.h"
 #include "ridgeline/norms.h"
 #include "ridgeline/rope.h"
+#include "ridgeline/scan.h"
 #include "ridgeline/softmax.h"
+#include "ridgeline/topk.h"
 
 /* Whether calls print their schedules: $RIDGELINE_LOG was "1" at the first call of this or of an operator. */
 RL_API bool rl_is_logging(void);

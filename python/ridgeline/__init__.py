@@ -15,7 +15,9 @@ from ridgeline.ops.mx import *
 from ridgeline.ops.mx_fused import *
 from ridgeline.ops.norms import *
 from ridgeline.ops.rope import *
+from ridgeline.ops.scan import *
 from ridgeline.ops.softmax import *
+from ridgeline.ops.topk import *
 
 if TYPE_CHECKING:
     from ridgeline import nn as nn

@@ -88,6 +88,7 @@ void copy_tile(TileView from, TileView to, int64_t rows, int64_t columns) {
 
 void copy_tile(TileView from, TileView to, int64_t rows, int64_t columns, int element_size) {
   if (element_size == 2) return copy_tile<uint16_t>(from, to, rows, columns);
+  if (element_size == 8) return copy_tile<uint64_t>(from, to, rows, columns);
   copy_tile<uint32_t>(from, to, rows, columns);
 }
 

@@ -32,6 +32,10 @@ def _parts(tensor: Tensor) -> Tensors:
     return (tensor,)
 
 
+def _same_values(left: Tensor, right: Tensor) -> bool:
+    return torch.equal(left, right) or bool(((left == right) | (left.isnan() & right.isnan())).all())
+
+
 def _duplicate(tensor: Tensor, memo: dict[int, Any]) -> Tensor:
     if tensor.layout == torch.strided:
         return copy.deepcopy(tensor, memo)  # unlike clone, it keeps gaps, offsets and shared storage
@@ -63,7 +67,7 @@ class Sample:
         return type(self)(tuple(map(_widen, self.inputs)), tuple(map(_widen, self.upstream)))
 
     def equals(self, other: Self) -> bool:
-        return all(map(torch.equal, self._dense_tensors(), other._dense_tensors()))
+        return all(map(_same_values, self._dense_tensors(), other._dense_tensors()))
 
     @property
     def nbytes(self) -> int:

@@ -10,6 +10,7 @@ from ridgeline.reference.hyper_connections import mhc_head, mhc_post, mhc_pre, n
 from ridgeline.reference.losses import cross_entropy
 from ridgeline.reference.mx import mx_dequantize, mx_fake_quantize, mx_quantize, rms_norm_mx, swiglu_mx
 from ridgeline.reference.norms import add_rms_norm, group_norm, layer_norm, rms_norm
+from ridgeline.reference.ordered import cumsum, topk
 from ridgeline.reference.random import draw_seed, dropout, seeded_dropout
 from ridgeline.reference.rotary import rope
 from ridgeline.reference.softmaxes import log_softmax, softmax
@@ -18,6 +19,7 @@ __all__ = [
     "add_rms_norm",
     "bias_add",
     "cross_entropy",
+    "cumsum",
     "draw_seed",
     "dropout",
     "geglu",
@@ -40,4 +42,5 @@ __all__ = [
     "softmax",
     "swiglu",
     "swiglu_mx",
+    "topk",
 ]

@@ -1,0 +1,23 @@
+// The GPU's own instructions for scans and selections. All need sm_80.
+#pragma once
+
+#include "gpu/vendor.cuh"
+
+namespace rl::gpu {
+
+RL_FN float max_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+// A word that other blocks write or read meanwhile. It orders no other access.
+RL_FN uint64_t load_relaxed(const uint64_t* from) {
+  uint64_t word;
+  asm volatile("ld.relaxed.gpu.global.b64 %0, [%1];" : "=l"(word) : "l"(from) : "memory");
+  return word;
+}
+RL_FN void store_relaxed(uint64_t* to, uint64_t word) {
+  asm volatile("st.relaxed.gpu.global.b64 [%0], %1;" ::"l"(to), "l"(word) : "memory");
+}
+
+}  // namespace rl::gpu
