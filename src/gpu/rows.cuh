@@ -142,10 +142,10 @@ void launch_by_access(Device& device, const Program& program, const Plan& plan, 
 }
 
 template <class Program, class Plan>
-void run_rows(Device& device, const Program& program, Plan plan) {
+void run_rows(Device& device, const Program& program, Plan plan, int most_adjacent = tuning::kAcrossRows) {
   if (plan.idle()) return;
   constexpr RowsNeeds kOwnNeeds = kNeeds<Program, Plan>;
-  const RowsSchedule schedule = schedule_rows(plan.layout, kOwnNeeds, device.properties());
+  const RowsSchedule schedule = schedule_rows(plan.layout, kOwnNeeds, device.properties(), most_adjacent);
   if constexpr (AnyStatistics<Program> && kOneType<Plan>)
     if (run_abreast(device, program, plan, schedule)) return;
   mark_turned(plan.layout, plan.operands, Plan::kPack, schedule.block.x);

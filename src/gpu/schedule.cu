@@ -62,9 +62,9 @@ bool is_turned(const Layout& layout, const Operand& operand, int pack) {
 }
 
 // Puts adjacent rows on adjacent lanes, as far as a cluster has room for their teams.
-void turn_across(RowsSchedule& schedule, int64_t rows, int largest_cluster) {
+void turn_across(RowsSchedule& schedule, int64_t rows, int most_adjacent, int largest_cluster) {
   const int team = ceil_pow2(schedule.team);
-  const int adjacent = std::min<int64_t>({tuning::kAcrossRows, ceil_pow2(rows), largest_cluster * kMostThreads / team});
+  const int adjacent = std::min<int64_t>({most_adjacent, ceil_pow2(rows), largest_cluster * kMostThreads / team});
   if (adjacent <= 1) return;
   const int threads = std::max(std::min(team, tuning::kAcrossThreads / adjacent), team / largest_cluster);
   schedule.block = dim3(adjacent, threads);
@@ -132,10 +132,10 @@ unsigned rows_ahead(const Layout& layout, RowsNeeds needs, int inputs, const Pro
   return packs * properties.processors / (inputs * (layout.width() / needs.pack + 1));
 }
 
-RowsSchedule schedule_rows(const Layout& layout, RowsNeeds needs, const Properties& properties) {
+RowsSchedule schedule_rows(const Layout& layout, RowsNeeds needs, const Properties& properties, int most_adjacent) {
   RowsSchedule schedule = by_width(layout.width(), needs, properties.largest_cluster);
   if (needs.sums_columns && schedule.streamed) return schedule;
-  if (layout.across) turn_across(schedule, layout.rows, properties.largest_cluster);
+  if (layout.across) turn_across(schedule, layout.rows, most_adjacent, properties.largest_cluster);
   const int threads = needs.sums_columns ? tuning::kSumThreads : tuning::kRowThreads;
   if (schedule.cluster == 1)
     schedule.block.z = std::clamp<int>(threads / (schedule.block.x * schedule.block.y), 1, kMostOnZ);

@@ -50,7 +50,8 @@ struct RowsSchedule {
 };
 
 // The depth and the team follow from the width alone, which keeps a row's bits the same in any batch.
-RowsSchedule schedule_rows(const Layout& layout, RowsNeeds needs, const Properties& properties);
+// If the layout is across, up to `most_adjacent` rows lie on adjacent lanes.
+RowsSchedule schedule_rows(const Layout& layout, RowsNeeds needs, const Properties& properties, int most_adjacent);
 
 // The same team with adjacent rows on a warp's lanes, if all operands lie that way and a cluster has room.
 std::optional<RowsSchedule> schedule_abreast(const Layout& layout, std::span<const Operand> operands,
