@@ -51,19 +51,20 @@ RL_API rl_status rl_mx_dequantize(const rl_context* context, const rl_tensor* da
 RL_API rl_status rl_mx_tensor_scale(const rl_context* context, const rl_tensor* input, const rl_tensor* tensor_scale);
 
 /* The fused forms give the bytes of two separate calls. They quantize the last axis, in blocks of 32, 64 or 128, or of
- * 16 for RL_MX_NVFP4, and round to nearest even. Their `data` is 8-byte aligned. */
+ * 16 for RL_MX_NVFP4. Their `data` is 8-byte aligned. */
 
 /* rl_rms_norm over the last axis, or, if `residual` and `sum` are not null, rl_add_rms_norm. */
 RL_API rl_status rl_rms_norm_mx(const rl_context* context, const rl_tensor* input, const rl_tensor* residual,
                                 const rl_tensor* weight, const rl_tensor* tensor_scale, float eps, float weight_offset,
                                 bool round_before_weight, rl_mx_format format, int32_t block_size,
-                                rl_mx_scale_layout scale_layout, rl_mx_scale_rule scale_rule, float target_max,
-                                float min_amax, const rl_tensor* data, const rl_tensor* scales, const rl_tensor* sum);
+                                rl_mx_scale_layout scale_layout, rl_mx_scale_rule scale_rule, rl_mx_rounding rounding,
+                                float target_max, float min_amax, const rl_tensor* data, const rl_tensor* scales,
+                                const rl_tensor* sum);
 
 /* rl_swiglu, of operands that have one shape. */
 RL_API rl_status rl_swiglu_mx(const rl_context* context, const rl_tensor* gate, const rl_tensor* up,
                               const rl_tensor* tensor_scale, rl_mx_format format, int32_t block_size,
-                              rl_mx_scale_layout scale_layout, rl_mx_scale_rule scale_rule, float target_max,
-                              float min_amax, const rl_tensor* data, const rl_tensor* scales);
+                              rl_mx_scale_layout scale_layout, rl_mx_scale_rule scale_rule, rl_mx_rounding rounding,
+                              float target_max, float min_amax, const rl_tensor* data, const rl_tensor* scales);
 
 #endif

@@ -36,6 +36,24 @@ void write_bytes(Ints x, uint8_t* to, auto count) {
   store_lanes(hn::TruncateTo(kU8, hn::BitCast(kU32, x.v)), kU8, to, count);
 }
 
+// Two vectors in one, with 16 bits for each of their lanes.
+constexpr hn::Repartition<int16_t, decltype(kF32)> kHalves;
+
+inline Ints lower_halves(Ints first, Ints second) {
+  return hn::BitCast(kI32, hn::ConcatEven(kHalves, hn::BitCast(kHalves, second.v), hn::BitCast(kHalves, first.v)));
+}
+inline Ints upper_halves(Ints first, Ints second) {
+  return hn::BitCast(kI32, hn::ConcatOdd(kHalves, hn::BitCast(kHalves, second.v), hn::BitCast(kHalves, first.v)));
+}
+inline Ints signs_of_halves(Ints x) { return hn::BitCast(kI32, hn::BroadcastSignBit(hn::BitCast(kHalves, x.v))); }
+
+// The low byte, or nibble, of each half.
+inline void write_bytes_of_halves(Ints x, uint8_t* to) {
+  constexpr hn::Rebind<uint8_t, decltype(kHalves)> kBytes;
+  hn::StoreU(hn::TruncateTo(kBytes, hn::BitCast(hn::RebindToUnsigned<decltype(kHalves)>(), x.v)), kBytes, to);
+}
+inline void write_nibbles_of_halves(Ints x, uint8_t* to) { write_bytes((x & 0xf) | (x >> 12 & 0xf0), to, Whole{}); }
+
 // Nibbles come in pairs, the even lane in the low one.
 constexpr hn::Repartition<uint64_t, decltype(kF32)> kPairs;
 constexpr hn::Rebind<uint8_t, decltype(kPairs)> kPairBytes;

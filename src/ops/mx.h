@@ -1,24 +1,11 @@
 // MX quantization. Each back end supplies quantize_blocks, dequantize_blocks, find_tensor_scale and clear_bytes.
 #pragma once
 
-#include "ops/copy.h"
-#include "ops/mx_blocks.h"
+#include "math/program.h"
+#include "ops/mx_strides.h"
 
 namespace rl {
 namespace mx {
-
-Tensor packed_copy(auto& device, const Tensor& input) {
-  const Tensor packed = device.temporary(input.dtype, input.sizes());
-  copy(device, input, packed);
-  return packed;
-}
-
-// Calls body(slabs) on the input, or on a packed copy if it has other strides.
-void read_slabs(auto& device, const Tensor& input, int axis, auto body) {
-  const std::optional<int64_t> pitch = pitch_of(input, axis);
-  if (!pitch) return read_slabs(device, packed_copy(device, input), axis, body);
-  with_float_type(input.dtype, [&]<class T>() { body(Slabs<const T>{static_cast<const T*>(input.data), *pitch}); });
-}
 
 void clear_padding(auto& device, const Blocks& blocks) {
   if (blocks.padded()) clear_bytes(device, blocks.scales, blocks.scale_bytes());
@@ -36,10 +23,10 @@ void mx_quantize(auto& device, Tensor input, Tensor tensor_scale, int32_t axis, 
       mx::check_options(mx::check_format(format, tensor_scale), scale_rule, rounding, target_max, min_amax);
   mx::Blocks blocks = mx::check_blocks(input, data, scales, axis, codec, block_size, scale_layout);
   if (input.empty()) return;
-  mx::read_slabs(device, input, axis, [&](auto slabs) {
-    mx::clear_padding(device, blocks);
-    if (slabs.pitch == blocks.length * blocks.inner) blocks.join_outer();
-    quantize_blocks(device, codec, blocks, slabs);
+  mx::clear_padding(device, blocks);
+  with_float_type(input.dtype, [&]<class T>() {
+    const mx::Strided<const T> floats(input, axis, blocks);
+    quantize_blocks(device, codec, blocks, floats);
   });
 }
 
@@ -52,20 +39,18 @@ void mx_dequantize(auto& device, Tensor data, Tensor scales, Tensor tensor_scale
   const mx::Codec codec = mx::check_format(format, tensor_scale);
   mx::Blocks blocks = mx::check_blocks(output, data, scales, axis, codec, block_size, scale_layout);
   if (output.empty()) return;
-  const bool direct = mx::is_packed(output);
-  const Tensor packed = direct ? output : device.temporary(output.dtype, output.sizes());
-  blocks.join_outer();
-  with_float_type(output.dtype,
-                  [&]<class T>() { dequantize_blocks(device, codec, blocks, static_cast<T*>(packed.data)); });
-  if (!direct) copy(device, packed, output);
+  with_float_type(output.dtype, [&]<class T>() {
+    const mx::Strided<T> floats(output, axis, blocks);
+    dequantize_blocks(device, codec, blocks, floats);
+  });
 }
 
 void mx_tensor_scale(auto& device, Tensor input, Tensor tensor_scale) {
   check_tensors({input.required("input")}, {tensor_scale.required("tensor_scale")});
   check_float(input);
   mx::check_tensor_scale(tensor_scale);
-  mx::read_slabs(device, input, 0, [&](auto slabs) {
-    find_tensor_scale(device, slabs.data, input.numel(), static_cast<float*>(tensor_scale.data));
+  with_float_type(input.dtype, [&]<class T>() {
+    find_tensor_scale(device, elementwise(In<T>{input}), static_cast<float*>(tensor_scale.data));
   });
 }
 

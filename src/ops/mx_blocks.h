@@ -44,23 +44,17 @@ struct Blocks {
   }
 };
 
-// The float side of a call. Each [length, inner] is packed, and they lie `pitch` elements apart.
-template <class T>
-struct Slabs {
-  T* data;
-  int64_t pitch;
-};
-
 // Where a program's rows go when they are quantized along their length. Its Counter is `row << row_shift | column`.
-// Each back end has store_mx<T>(row, sink, counter, f, values...), which rounds f's results to T and quantizes them.
+// Each back end has store_mx<T>(row, sink, counter, f, values...), which rounds f's results to T and quantizes them,
+// and runs such programs with run_rows_into_sink or run_map_into_sink.
 struct Sink {
   Codec codec;
   Blocks blocks;
   int row_shift;
   int size_log2;
 
-  // 128 is what a warp holds of a row of floats at a time.
-  static bool takes(int block_size) { return block_size <= 128 && std::has_single_bit<unsigned>(block_size); }
+  static constexpr int kLargestBlock = 128;  // what a warp holds of a row of floats at a time
+  static bool takes(int block_size) { return block_size <= kLargestBlock && std::has_single_bit<unsigned>(block_size); }
 
   Sink(const Codec& codec, const Blocks& blocks)
       : codec(codec),
@@ -156,18 +150,6 @@ inline Blocks check_blocks(const Tensor& floats, const Tensor& data, const Tenso
   }
   check_stored(scales, {shape, rank});
   return blocks;
-}
-
-// The pitch of a tensor's Slabs around `axis`, if its strides have that form.
-inline std::optional<int64_t> pitch_of(const Tensor& tensor, int axis) {
-  Tensor leading = tensor;
-  Tensor trailing = tensor;
-  leading.rank = axis;
-  for (int dim = 0; dim < axis; ++dim) trailing.shape[dim] = 1;
-  if (!is_packed(trailing)) return std::nullopt;
-  if (leading.numel() == 1) return trailing.numel();
-  const std::optional<Tensor> flat = leading.flatten_last(axis);
-  return flat ? std::optional(flat->stride(0)) : std::nullopt;
 }
 
 }  // namespace rl::mx

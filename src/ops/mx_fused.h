@@ -51,17 +51,12 @@ inline Sink check_sink(const Tensor& floats, const Tensor& data, const Tensor& s
   return {codec, blocks};
 }
 
-// With such a tensor the engines may put adjacent rows on adjacent lanes, where a sink needs adjacent columns.
-inline bool has_gaps(const Tensor& tensor) { return tensor && tensor.size(-1) > 1 && std::abs(tensor.stride(-1)) > 1; }
-
-Tensor without_gaps(auto& device, const Tensor& input) { return has_gaps(input) ? packed_copy(device, input) : input; }
-
 }  // namespace mx
 
 void rms_norm_mx(auto& device, Tensor input, Tensor residual, Tensor weight, Tensor tensor_scale, float eps,
                  float weight_offset, bool round_before_weight, rl_mx_format format, int32_t block_size,
-                 rl_mx_scale_layout scale_layout, rl_mx_scale_rule scale_rule, float target_max, float min_amax,
-                 Tensor data, Tensor scales, Tensor sum) {
+                 rl_mx_scale_layout scale_layout, rl_mx_scale_rule scale_rule, rl_mx_rounding rounding,
+                 float target_max, float min_amax, Tensor data, Tensor scales, Tensor sum) {
   check_tensors({input.required("input"), residual.optional("residual"), weight.optional("weight"),
                  tensor_scale.optional("tensor_scale")},
                 {data.required("data"), scales.required("scales"), sum.optional("sum")});
@@ -70,38 +65,34 @@ void rms_norm_mx(auto& device, Tensor input, Tensor residual, Tensor weight, Ten
   check_disjoint(sum, weight);
   check_disjoint(sum, tensor_scale);
   const mx::Codec codec =
-      mx::check_options(mx::check_format(format, tensor_scale), scale_rule, RL_MX_NEAREST_EVEN, target_max, min_amax);
+      mx::check_options(mx::check_format(format, tensor_scale), scale_rule, rounding, target_max, min_amax);
   const RmsNormMx program{{eps, offset_of(weight, weight_offset), round_before_weight},
                           mx::check_sink(input, data, scales, codec, block_size, scale_layout)};
   if (input.empty()) return;
-  const Tensor x = mx::without_gaps(device, input);
-  const Tensor r = mx::without_gaps(device, residual);
-  const Tensor total = mx::has_gaps(sum) ? device.temporary(sum.dtype, sum.sizes()) : sum;
   const Tensor counter = program.sink.counter(input);
   mx::clear_padding(device, program.sink.blocks);
   with_float_type(input.dtype, [&]<class T>() {
-    if (!residual) return run_rows(device, program, along(-1, In<T>{x}, AnyIn{weight}, Counter{counter}));
-    run_rows(device, program, along(-1, In<T>{x}, In<T>{r}, AnyIn{weight}, Out<T>{total}, Counter{counter}));
+    if (!residual) return run_rows_into_sink(device, program, along(-1, In<T>{input}, AnyIn{weight}, Counter{counter}));
+    run_rows_into_sink(device, program,
+                       along(-1, In<T>{input}, In<T>{residual}, AnyIn{weight}, Out<T>{sum}, Counter{counter}));
   });
-  if (mx::has_gaps(sum)) copy(device, total, sum);
 }
 
 void swiglu_mx(auto& device, Tensor gate, Tensor up, Tensor tensor_scale, rl_mx_format format, int32_t block_size,
-               rl_mx_scale_layout scale_layout, rl_mx_scale_rule scale_rule, float target_max, float min_amax,
-               Tensor data, Tensor scales) {
+               rl_mx_scale_layout scale_layout, rl_mx_scale_rule scale_rule, rl_mx_rounding rounding, float target_max,
+               float min_amax, Tensor data, Tensor scales) {
   check_tensors({gate.required("gate"), up.required("up"), tensor_scale.optional("tensor_scale")},
                 {data.required("data"), scales.required("scales")});
   check_like(up, gate);
   const mx::Codec codec =
-      mx::check_options(mx::check_format(format, tensor_scale), scale_rule, RL_MX_NEAREST_EVEN, target_max, min_amax);
+      mx::check_options(mx::check_format(format, tensor_scale), scale_rule, rounding, target_max, min_amax);
   const SwigluMx program{mx::check_sink(gate, data, scales, codec, block_size, scale_layout)};
   if (gate.empty()) return;
-  const Tensor x = mx::without_gaps(device, gate);
-  const Tensor u = mx::without_gaps(device, up);
   const Tensor counter = program.sink.counter(gate);
   mx::clear_padding(device, program.sink.blocks);
-  with_float_type(gate.dtype,
-                  [&]<class T>() { run_map(device, program, along(-1, In<T>{x}, In<T>{u}, Counter{counter})); });
+  with_float_type(gate.dtype, [&]<class T>() {
+    run_map_into_sink(device, program, along(-1, In<T>{gate}, In<T>{up}, Counter{counter}));
+  });
 }
 
 }  // namespace rl

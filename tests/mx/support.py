@@ -33,7 +33,7 @@ def raw(tensor):
 
 def assert_equal(ours, expected, what):
     """Floats have the same bits, except that any NaN is as good as another."""
-    ours, expected = ours.cpu(), expected.cpu()
+    ours = ours.to(expected.device)
     assert (ours.shape, ours.dtype) == (expected.shape, expected.dtype), what
     wrong = ours != expected
     if ours.is_floating_point():
@@ -45,8 +45,8 @@ def assert_same_bytes(ours, expected, what=""):
     assert (ours.format, ours.shape, ours.scale_layout) == (expected.format, expected.shape, expected.scale_layout)
     if expected.tensor_scale is not None:
         assert_equal(ours.tensor_scale, expected.tensor_scale, f"tensor scale of {what}")
-    assert_equal(raw(ours.scales), raw(expected.scales), f"scales of {what}")
-    assert_equal(raw(ours.data), raw(expected.data), f"data of {what}")
+    assert_equal(ours.scales.view(torch.uint8), expected.scales.view(torch.uint8), f"scales of {what}")
+    assert_equal(ours.data.view(torch.uint8), expected.data.view(torch.uint8), f"data of {what}")
 
 
 def check(x, device, format, *, view=lambda x: x, **options):

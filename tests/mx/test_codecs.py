@@ -35,6 +35,15 @@ def test_every_16_bit_value(backend, format, rounding):
         check(x, backend.device, format, rounding=rounding, **options)
 
 
+@pytest.mark.parametrize("format", FORMATS[:-1])
+def test_bfloat16_under_extreme_scales(backend, format):
+    values = every_value(torch.bfloat16)
+    for leader in (2.0**-126, 2.0**-120, 2.0**-110, 3e38):
+        check(beside(values[values.abs() <= leader], leader), backend.device, format)
+    for target_max in (2.0**-100, 2.0**127):
+        check(values.view(-1, 32), backend.device, format, scale_rule="rceil", target_max=target_max)
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_floats_one_bit_from_a_boundary(backend, format):
     table = torch.tensor(magnitudes(format))

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import ridgeline
-from mx.support import DTYPES, FORMATS, LAYOUTS, RULES, assert_equal, assert_same_bytes, draw
+from mx.support import DTYPES, FORMATS, LAYOUTS, ROUNDINGS, RULES, assert_equal, assert_same_bytes, draw, raw
 from ridgeline import ArgumentError, mx_quantize, reference
 
 # Around the widths at which a row takes more lanes, warps, packs a thread or blocks.
@@ -42,6 +42,30 @@ def test_widths_and_options(backend, format):
         else:
             options |= {"scale_rule": RULES[turn % 4], "block_size": (32, 64, 128, 32)[turn // 2 % 4]}
         check_fused(*operands(backend.device, 5, width, dtype=DTYPES[turn % 3]), format, **options)
+
+
+@pytest.mark.parametrize("rounding", ROUNDINGS[1:])
+def test_the_other_roundings(backend, rounding):
+    for turn, width in enumerate(WIDTHS):
+        values = operands(backend.device, 5, width, dtype=DTYPES[turn % 3])
+        check_fused(*values, FORMATS[turn % 7], rounding=rounding)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_enough_rows_for_resident_weights(dtype):
+    values = torch.randn(2**25, device="cuda", dtype=dtype) * torch.randn(2**25, device="cuda", dtype=dtype).exp2()
+    values[5000], values[-(2**24) - 77] = math.nan, math.inf
+    for turn, (packs, format) in enumerate(itertools.product((129, 256, 897, 1024), FORMATS)):
+        width = packs * 16 // dtype.itemsize
+        x = values[: len(values) // (width + 8) * (width + 8)].view(-1, width + 8)[:, :width]
+        weight = [None, values[1 : 2 * width : 2], values[:width].float(), x[-1], x[-1]][turn % 5]
+        options = {"tensor_scale": 0.01} if format == "nvfp4" else {"block_size": (32, 32, 64, 32, 128)[turn % 5]}
+        options |= {"scale_layout": LAYOUTS[turn % 3]}
+        form = {"weight_offset": 1.0, "round_before_weight": True} if turn % 7 < 3 else {}
+        expected = mx_quantize(ridgeline.rms_norm(x, (width,), weight, 1e-6, **form), format, **options)
+        ours = ridgeline.rms_norm_mx(x, weight, 1e-6, format, **form, **options)
+        assert_same_bytes(ours, expected, f"{format}, width {width}, {options}, {form}")
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -82,6 +106,10 @@ def test_strides_and_empty_shapes(backend):
     ]
     for view, layout in zip(views, itertools.cycle(LAYOUTS), strict=False):
         check_fused(view(x), view(other), None, "fp4_e2m1", scale_layout=layout)
+    for dtype, block_size in itertools.product(DTYPES[::2], (32, 64, 128)):
+        for shape in [(1300, 20), (200, 72), (6, 40), (24, 3), (9000, 16)]:
+            tall, _, _ = operands(backend.device, *shape, dtype=dtype)
+            check_fused(tall.T, tall.T.flip(0).contiguous(), None, "fp8_e4m3", block_size=block_size)
     expected = mx_quantize(ridgeline.swiglu(x), "int8")
     assert_same_bytes(ridgeline.swiglu_mx(x, None, "int8"), expected)
 
@@ -98,7 +126,6 @@ def test_what_takes_two_calls(device):
     for format, options in [
         ("int8", {"axis": 0}),
         ("int8", {"block_size": 96}),
-        ("int8", {"rounding": "down"}),
         ("nvfp4", {}),
     ]:
         check_fused(x, other, weight, format, **options)
@@ -129,21 +156,40 @@ def test_the_c_api_writes_a_strided_sum_and_refuses_other_blocks(device):
     data, scales = (x.new_empty(4, size, dtype=torch.uint8) for size in (96, 3))
     strided = x.new_empty(96, 4).T
     call = ridgeline._library.native.rms_norm_mx
-    call(x, other, weight, None, 1e-6, 0, False, 6, 32, 0, 0, 0, 0, data, scales, strided)
+    call(x, other, weight, None, 1e-6, 0, False, 6, 32, 0, 0, 0, 0, 0, data, scales, strided)
     assert_same_bytes(ridgeline.MXTensor(data, scales, "int8"), expected)
     assert_equal(strided, total, "sum")
     with pytest.raises(ArgumentError, match="32, 64 or 128"):
-        call(x, None, weight, None, 1e-6, 0, False, 6, 96, 0, 0, 0, 0, data, scales.view(-1, 1)[:4], None)
+        call(x, None, weight, None, 1e-6, 0, False, 6, 96, 0, 0, 0, 0, 0, data, scales.view(-1, 1)[:4], None)
     shifted = data.new_empty(385)[1:].view(4, 96)
     with pytest.raises(ArgumentError, match="8-byte aligned"):
-        call(x, None, weight, None, 1e-6, 0, False, 6, 32, 0, 0, 0, 0, shifted, scales, None)
+        call(x, None, weight, None, 1e-6, 0, False, 6, 32, 0, 0, 0, 0, 0, shifted, scales, None)
     with pytest.raises(ArgumentError, match="residual and sum"):
-        call(x, other, weight, None, 1e-6, 0, False, 6, 32, 0, 0, 0, 0, data, scales, None)
+        call(x, other, weight, None, 1e-6, 0, False, 6, 32, 0, 0, 0, 0, 0, data, scales, None)
 
 
 @pytest.mark.cuda
 @pytest.mark.sanitizer
-@pytest.mark.parametrize("format", ["fp8_e4m3", "fp4_e2m1"])
-def test_each_gpu_schedule(format):
-    for width in (8, 70, 1024, 1030, 8200, 40002, 600_002):
+def test_each_gpu_schedule_within_a_block():
+    for width, format in zip((8, 70, 1024, 1030, 2048, 8200), itertools.cycle(["fp8_e4m3", "fp4_e2m1"]), strict=False):
         check_fused(*operands("cuda", 2, width), format)
+    tall = operands("cuda", 518, 8)[0]
+    check_fused(tall.T, tall.T, None, "fp4_e2m1", rounding="down")
+
+
+@pytest.mark.cuda
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("width", [16386, 600_002], ids=["held", "streamed"])
+def test_each_gpu_schedule_in_a_cluster(width):
+    x, _, weight = operands("cuda", 1, width)
+    expected = mx_quantize(ridgeline.rms_norm(x, (width,), weight, 1e-6), "fp4_e2m1")
+    assert_same_bytes(ridgeline.rms_norm_mx(x, weight, 1e-6, "fp4_e2m1"), expected)
+
+
+@pytest.mark.cuda
+@pytest.mark.sanitizer
+def test_the_gpu_schedule_with_resident_weights():
+    rows = 21 * torch.cuda.get_device_properties().multi_processor_count
+    x, _, weight = operands("cuda", rows, 1040)
+    ours = ridgeline.rms_norm_mx(x, weight, 1e-6, "fp4_e2m1")
+    assert_equal(raw(ours.data)[-2:], raw(ridgeline.rms_norm_mx(x[-2:], weight, 1e-6, "fp4_e2m1").data), "data")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ridgeline._dispatch import Native, kernel, needs_grad
-from ridgeline._mx_tensor import ROUNDINGS, MXTensor
+from ridgeline._mx_tensor import MXTensor
 from ridgeline.ops._common import autocasts_like, empty_contiguous
 from ridgeline.ops.gated import swiglu
 from ridgeline.ops.mx import Options, check_options, empty_results, given_tensor_scale, keywords, mx_quantize, wrap
@@ -82,7 +82,7 @@ def rms_norm_mx(
     whole, numbers = fused
     norm = _FLOAT32_EPS if eps is None else eps, weight_offset, round_before_weight
     operands = input.detach(), *(None if tensor is None else tensor.detach() for tensor in (residual, weight))
-    data, scales, total = _rms_norm_mx.run(*operands, whole, *norm, *_for_kernel(numbers))
+    data, scales, total = _rms_norm_mx.run(*operands, whole, *norm, *numbers[1:])
     return wrap(data, scales, whole, numbers) if residual is None else (wrap(data, scales, whole, numbers), total)
 
 
@@ -94,7 +94,7 @@ def swiglu_mx(gate: Tensor, up: Tensor | None, format: str, **options: Unpack[Qu
     if fused is None or up is None or gate.shape != up.shape or gate.dtype != up.dtype:
         return mx_quantize(swiglu(gate, up), format, **options)
     whole, numbers = fused
-    return wrap(*_swiglu_mx.run(gate.detach(), up.detach(), whole, *_for_kernel(numbers)), whole, numbers)
+    return wrap(*_swiglu_mx.run(gate.detach(), up.detach(), whole, *numbers[1:]), whole, numbers)
 
 
 def _fused_options(
@@ -117,18 +117,9 @@ def _fused_options(
     options = check_options(
         operator, input, format, axis, block_size, scale_rule, rounding, scale_layout, target_max, min_amax
     )
-    if options[2] not in _FUSED_BLOCK_SIZES or rounding != "nearest_even":
+    if options[2] not in _FUSED_BLOCK_SIZES:
         return None
     return given_tensor_scale(operator, input, format, tensor_scale), options
-
-
-def _for_kernel(options: Options) -> tuple[Any, ...]:
-    """The fused kernels take neither an axis nor a rounding."""
-    return *options[1:5], *options[6:]
-
-
-def _keywords(tensor_scale: Tensor | None, *options: Any) -> dict[str, Any]:
-    return keywords(tensor_scale, (-1, *options[:4], ROUNDINGS.index("nearest_even"), *options[4:]))
 
 
 def _rms_norm_mx_reference(reference: Any, input: Tensor, residual: Tensor | None, *rest: Any) -> Any:
@@ -137,7 +128,7 @@ def _rms_norm_mx_reference(reference: Any, input: Tensor, residual: Tensor | Non
     normalized = reference.rms_norm(
         total, total.shape[-1:], weight, eps, weight_offset=offset, round_before_weight=rounds
     )
-    results = reference.mx.quantized_bytes(normalized, **_keywords(whole, *options))
+    results = reference.mx.quantized_bytes(normalized, **keywords(whole, (-1, *options)))
     return *results, input.new_empty(0) if residual is None else total
 
 
@@ -155,19 +146,20 @@ def _rms_norm_mx(
     block_size: int,
     layout: int,
     rule: int,
+    rounding: int,
     target_max: float,
     min_amax: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     results = empty_results("rms_norm_mx", input, tuple(input.shape), input.dim() - 1, format, block_size, layout)
     total = None if residual is None else empty_contiguous(input)
     norm = eps, weight_offset, round_before_weight
-    options = format, block_size, layout, rule, target_max, min_amax
+    options = format, block_size, layout, rule, rounding, target_max, min_amax
     native.rms_norm_mx(input, residual, weight, tensor_scale, *norm, *options, *results, total)
     return *results, input.new_empty(0) if total is None else total
 
 
 def _swiglu_mx_reference(reference: Any, gate: Tensor, up: Tensor, whole: Tensor | None, *options: Any) -> Any:
-    return reference.mx.quantized_bytes(reference.swiglu(gate, up), **_keywords(whole, *options))
+    return reference.mx.quantized_bytes(reference.swiglu(gate, up), **keywords(whole, (-1, *options)))
 
 
 @kernel(_swiglu_mx_reference)
@@ -180,9 +172,10 @@ def _swiglu_mx(
     block_size: int,
     layout: int,
     rule: int,
+    rounding: int,
     target_max: float,
     min_amax: float,
 ) -> tuple[Tensor, Tensor]:
     results = empty_results("swiglu_mx", gate, tuple(gate.shape), gate.dim() - 1, format, block_size, layout)
-    native.swiglu_mx(gate, up, tensor_scale, format, block_size, layout, rule, target_max, min_amax, *results)
+    native.swiglu_mx(gate, up, tensor_scale, format, block_size, layout, rule, rounding, target_max, min_amax, *results)
     return results

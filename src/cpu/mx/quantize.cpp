@@ -3,63 +3,14 @@
 #include "cpu/mx/quantize.h"
 
 #include <array>
-#include <mutex>
+#include <atomic>
+#include <utility>
 
 #include "cpu/ints.h"
+#include "cpu/mx/tiling.h"
 
 namespace rl::cpu {
 namespace {
-
-constexpr int64_t kTileElements = 4096;  // of a tile of several slabs
-constexpr int kMostColumns = 512;        // wider slabs are cut; also bounds the scales of a tile
-constexpr int kColumnGrain = 32;         // of those cuts
-
-// Consecutive slabs of one outer index, or some columns of one slab.
-struct Tile {
-  int64_t p, block, column;
-  int slabs, columns;
-  int64_t rows;  // of all its slabs; the last one may be short
-
-  int scale_count() const { return slabs * columns; }
-  int64_t offset(const mx::Blocks& blocks) const { return block * blocks.size * blocks.inner + column; }
-};
-
-class Tiling {
- public:
-  explicit Tiling(const mx::Blocks& blocks)
-      : blocks_(blocks),
-        slabs_(std::max<int64_t>(kTileElements / (blocks.size * blocks.inner), 1)),
-        bands_(ceil_div(blocks.count, slabs_)),
-        pieces_(blocks.inner <= kMostColumns ? 1 : ceil_div(blocks.inner, kMostColumns - 2 * kColumnGrain)) {}
-
-  // Calls body(tile) for every tile, on the device's threads.
-  void run(Device& device, auto body) const {
-    const int64_t tiles = blocks_.outer * bands_ * pieces_;
-    device.log("mx, ", tiles, " tiles of ", slabs_, " slabs, ", device.threads_for(blocks_.elements()), " threads");
-    device.parallel_for(tiles, blocks_.elements(), [&](int64_t begin, int64_t end) {
-      for (int64_t index = begin; index < end; ++index)
-        body(tile(index / pieces_ / bands_, index / pieces_ % bands_, index % pieces_));
-    });
-  }
-
- private:
-  Tile tile(int64_t p, int64_t band, int64_t piece) const {
-    const int64_t block = band * slabs_;
-    const int64_t slabs = std::min(slabs_, blocks_.count - block);
-    const int64_t rows = std::min(slabs * blocks_.size, blocks_.length - block * blocks_.size);
-    return {p, block, cut(piece), static_cast<int>(slabs), static_cast<int>(cut(piece + 1) - cut(piece)), rows};
-  }
-
-  // The pieces are nearly equal, so that none is narrower than a vector.
-  int64_t cut(int64_t piece) const {
-    if (piece == 0 || piece == pieces_) return piece == 0 ? 0 : blocks_.inner;
-    const int64_t grains = blocks_.inner / kColumnGrain;
-    return (grains / pieces_ * piece + std::min(piece, grains % pieces_)) * kColumnGrain;
-  }
-
-  const mx::Blocks& blocks_;
-  int64_t slabs_, bands_, pieces_;
-};
 
 // Entry i of row n is i % n.
 constexpr auto kRemainders = [] {
@@ -99,79 +50,137 @@ void find_narrow_amax(const T* from, int64_t readable, const Tile& tile, int blo
   }
 }
 
-// Whole blocks of the last axis, kCount of them, with kLanes / kCount lanes each. Neighbouring lanes merge as two
-// vectors become one, which takes far fewer shuffles than reducing each block alone.
+// A word of magnitudes holds one float's, or two halves' that are compared as they are: twice as many to a vector.
+template <class T>
+struct Magnitudes {
+  static constexpr hn::Repartition<hwy::SignedFromSize<sizeof(T)>, decltype(kF32)> kTag{};
+  static constexpr int kElements = hn::MaxLanes(kTag);
+
+  static Ints read(const T* from) {
+    const auto elements = hn::LoadU(kTag, reinterpret_cast<const hn::TFromD<decltype(kTag)>*>(from));
+    return Ints(hn::BitCast(kI32, elements)) & (sizeof(T) == 2 ? 0x7fff7fff : mx::kMagnitude);
+  }
+
+  static Ints larger(Ints a, Ints b) {
+    return hn::BitCast(kI32, hn::Max(hn::BitCast(kTag, a.v), hn::BitCast(kTag, b.v)));
+  }
+
+  // The largest of each word.
+  static Lanes widened(Ints words) {
+    if constexpr (sizeof(T) == 4)
+      return float_of(words);
+    else
+      return widen(hn::TruncateTo(kU16, hn::BitCast(kU32, larger(words, words >> 16).v)), T{});
+  }
+};
+
+// kCount whole blocks of `vectors` each, of the last axis, with kLanes / kCount words each. Neighbouring words merge as
+// two vectors become one, which takes far fewer shuffles than reducing each block alone.
 template <int kCount, class T>
-Ints amax_of_runs(const T* from, int block_size) {
+Ints amax_of_runs(const T* from, auto vectors) {
+  using M = Magnitudes<T>;
   if constexpr (kCount == 1) {
-    Ints largest = magnitude(read(from, Whole{}));
-    for (int at = kLanes; at < block_size; at += kLanes) largest = max(largest, magnitude(read(from + at, Whole{})));
+    Ints largest = M::read(from);
+    for (int i = 1; i < vectors; ++i) largest = M::larger(largest, M::read(from + i * M::kElements));
     return largest;
   } else {
-    const Ints low = amax_of_runs<kCount / 2>(from, block_size);
-    const Ints high = amax_of_runs<kCount / 2>(from + kCount / 2 * block_size, block_size);
-    return max(Ints(hn::ConcatEven(kI32, high.v, low.v)), hn::ConcatOdd(kI32, high.v, low.v));
+    const Ints low = amax_of_runs<kCount / 2>(from, vectors);
+    const Ints high = amax_of_runs<kCount / 2>(from + kCount / 2 * vectors * M::kElements, vectors);
+    return M::larger(hn::ConcatEven(kI32, high.v, low.v), hn::ConcatOdd(kI32, high.v, low.v));
   }
 }
 
+// Of kLanes whole blocks of the last axis.
 template <class T>
-void find_wide_amax(const T* from, int64_t inner, const Tile& tile, int block_size, float* amax) {
+Lanes amax_of_blocks(const T* from, int block_size) {
+  using M = Magnitudes<T>;
+  constexpr std::integral_constant<int, 1> kOne;
+  if (2 * block_size == M::kElements) return M::widened(amax_of_runs<kLanes / 2>(from, kOne));
+  if (block_size == M::kElements) return M::widened(amax_of_runs<kLanes>(from, kOne));
+  return M::widened(amax_of_runs<kLanes>(from, block_size / M::kElements));
+}
+
+// The tile has at least Magnitudes<T>::kElements columns.
+template <class T>
+void find_wide_amax(const T* from, int64_t pitch, const Tile& tile, int block_size, float* amax) {
+  using M = Magnitudes<T>;
   for (int slab = 0; slab < tile.slabs; ++slab) {
     const int64_t top = int64_t{slab} * block_size;
     const int64_t bottom = std::min(top + block_size, tile.rows);
-    for (int next = 0; next < tile.columns; next += kLanes) {
-      const int column = std::min(next, tile.columns - kLanes);
+    for (int next = 0; next < tile.columns; next += M::kElements) {
+      const int column = std::min(next, tile.columns - M::kElements);
       Ints largest = 0;
-      for (int64_t row = top; row < bottom; ++row)
-        largest = max(largest, magnitude(read(from + row * inner + column, Whole{})));
+      for (int64_t row = top; row < bottom; ++row) largest = M::larger(largest, M::read(from + row * pitch + column));
+      T found[M::kElements];
+      std::memcpy(found, &largest, sizeof(found));
+      for (int at = 0; at < M::kElements; at += kLanes)
+        write(read(found + at, Whole{}), amax + slab * tile.columns + column + at, Whole{});
+    }
+  }
+}
+
+// For slabs between the two above: at least a vector of floats wide, and so read as such.
+template <class T>
+void find_medium_amax(const T* from, const Tile& tile, int block_size, float* amax) {
+  for (int slab = 0; slab < tile.slabs; ++slab) {
+    const int64_t top = int64_t{slab} * block_size;
+    for (const int column : {0, tile.columns - kLanes}) {
+      Ints largest = 0;
+      for (int64_t row = top; row < std::min(top + block_size, tile.rows); ++row)
+        largest = max(largest, magnitude(read(from + row * tile.columns + column, Whole{})));
       write(float_of(largest), amax + slab * tile.columns + column, Whole{});
     }
   }
 }
 
-// Calls body(offset, count, factor) over a tile's elements, each lane with the entry of `factors` for its block.
-void each_scaled(const mx::Blocks& blocks, const Tile& tile, const float* factors, auto body) {
+// Walks a tile's elements, each lane with the entry of `factors` for its block. Calls two(row, offset, factor, factor)
+// for two whole vectors, and one(row, offset, count, factor) for the rest. Whole slabs count as one row.
+void each_scaled(const mx::Blocks& blocks, const Tile& tile, const float* factors, auto two, auto one) {
+  const auto walk = [&](int64_t row, int64_t at, int64_t end, auto next_factor) {
+    for (; at + 2 * kLanes <= end; at += 2 * kLanes) {
+      const Lanes first = next_factor();
+      two(row, at, first, next_factor());
+    }
+    for (; at < end; at += kLanes) one(row, at, static_cast<int>(std::min<int64_t>(end - at, kLanes)), next_factor());
+  };
   const int columns = tile.columns;
-  if (const int64_t inner = blocks.inner; columns != inner) {
-    for (int64_t row = 0; row < tile.rows; ++row)
-      each_vector(0, columns,
-                  [&](int64_t at, auto count) { body(row * inner + at, count, read(factors + at, Whole{})); });
-    return;
-  }
   const int64_t slab_size = int64_t{blocks.size} * columns;
   const int64_t end = tile.rows * columns;
-  if (columns == 1 && end % kLanes == 0) {
-    for (int64_t at = 0, left = slab_size; at < end; at += kLanes) {
-      body(at, Whole{}, Lanes(*factors));
+  const int advance = kLanes % columns;
+  if (columns != blocks.inner) {
+    for (int64_t top = 0; top < tile.rows; top += blocks.size, factors += columns)
+      for (int64_t row = top; row < std::min(top + blocks.size, tile.rows); ++row)
+        walk(row, 0, columns, [next = factors]() mutable { return read(std::exchange(next, next + kLanes), Whole{}); });
+  } else if (columns == 1) {
+    walk(0, 0, end, [&, left = slab_size]() mutable {
+      const Lanes factor = *factors;
       left -= kLanes;
       if (left == 0) left = slab_size, ++factors;
-    }
-    return;
-  }
-  const int advance = kLanes % columns;
-  for (int64_t begin = 0; begin < end; begin += slab_size, factors += columns) {
-    const auto walk = [&](auto factor_from) {
-      int phase = 0;
-      each_vector(begin, std::min(begin + slab_size, end), [&](int64_t at, auto count) {
-        body(at, count, factor_from(phase));
-        phase += phase + advance < columns ? advance : advance - columns;
-      });
-    };
-    if (columns < kLanes) {
-      const Lanes own = read(factors, Whole{});
-      walk([&](int phase) { return permuted(own, &kRemainders[columns][phase]); });
-    } else {
-      float wrapped[kMostColumns + kLanes];
-      std::copy_n(factors, columns, wrapped);
-      std::copy_n(factors, kLanes, wrapped + columns);
-      walk([&](int phase) { return read(wrapped + phase, Whole{}); });
+      return factor;
+    });
+  } else {
+    for (int64_t begin = 0; begin < end; begin += slab_size, factors += columns) {
+      const auto walk_slab = [&](auto factor_from) {
+        walk(0, begin, std::min(begin + slab_size, end), [&, phase = 0]() mutable {
+          return factor_from(std::exchange(phase, phase + (phase + advance < columns ? advance : advance - columns)));
+        });
+      };
+      if (columns < kLanes) {
+        const Lanes own = read(factors, Whole{});
+        walk_slab([&](int phase) { return permuted(own, &kRemainders[columns][phase]); });
+      } else {
+        float wrapped[kMostScales + kLanes];
+        std::copy_n(factors, columns, wrapped);
+        std::copy_n(factors, kLanes, wrapped + columns);
+        walk_slab([&](int phase) { return read(wrapped + phase, Whole{}); });
+      }
     }
   }
 }
 
 // Calls body(stored scale, index in the tile).
 void each_scale(const mx::Blocks blocks, const Tile tile, auto body) {
-  if (blocks.layout == RL_MX_PLAIN) {
+  if (blocks.layout == RL_MX_PLAIN && (tile.slabs == 1 || tile.columns == blocks.inner)) {
     uint8_t* first = &blocks.scale(tile.p, tile.block, tile.column);
     for (int i = 0; i < tile.scale_count(); ++i) body(first[i], i);
     return;
@@ -186,67 +195,109 @@ uint8_t* codes_of(const mx::Codec& codec, const mx::Blocks& blocks, const Tile& 
          (tile.p * blocks.length * blocks.inner + tile.offset(blocks)) / (codec.element.nibbles() ? 2 : 1);
 }
 
-// `from` is the tile's first element. The codec is a copy, which the stores of bytes cannot alias.
+// Leaves zeros in the rest of the last vector.
 template <class T>
-[[gnu::flatten]] void quantize_tile(const mx::Codec codec, const mx::Blocks& blocks, const Tile tile, const T* from) {
-  float factors[kMostColumns + kLanes];
-  uint8_t bytes[kMostColumns + kLanes];
-  const int runs = tile.columns == 1 ? static_cast<int>(tile.rows / blocks.size) / kLanes * kLanes : 0;
+void find_amax(int block_size, const Tile& tile, const TileFloats<const T>& input, float* amax) {
+  const int runs = tile.columns == 1 ? static_cast<int>(tile.rows / block_size) / kLanes * kLanes : 0;
   for (int slab = 0; slab < runs; slab += kLanes)
-    write(float_of(amax_of_runs<kLanes>(from + slab * blocks.size, blocks.size)), factors + slab, Whole{});
+    write(amax_of_blocks(input.data + slab * block_size, block_size), amax + slab, Whole{});
   if (tile.columns < kLanes)
-    find_narrow_amax(from, blocks.length * blocks.inner - tile.offset(blocks), tile, blocks.size, runs, factors);
+    find_narrow_amax(input.data, input.readable, tile, block_size, runs, amax);
+  else if (tile.columns < Magnitudes<T>::kElements)
+    find_medium_amax(input.data, tile, block_size, amax);
   else
-    find_wide_amax(from, blocks.inner, tile, blocks.size, factors);
-  write(0.f, factors + tile.scale_count(), Whole{});
+    find_wide_amax(input.data, input.pitch, tile, block_size, amax);
+  write(0.f, amax + tile.scale_count(), Whole{});
+}
+
+// Without kAnyCase, the rounding is to nearest even and no multiplier is 0. The arguments are copies, which the stores
+// of bytes cannot alias.
+template <bool kNibbles, bool kAnyCase, class T>
+[[gnu::flatten, gnu::noinline]] void encode_tile(const mx::Codec codec, const mx::Blocks blocks, const Tile tile,
+                                                 const TileFloats<const T> input, const float* multipliers) {
+  uint8_t* codes = codes_of(codec, blocks, tile);
+  const int64_t next_tile = tile.columns == blocks.inner ? tile.rows * tile.columns : tile.columns;
+  const auto kept = [](Lanes x, Lanes multiplier) { return kAnyCase ? select_less(0.f, multiplier, x, 0.f) : x; };
+  const auto size_of = [&](Lanes x, Lanes multiplier) {
+    return codec.element.round(x, multiplier, kAnyCase ? codec.rounding : RL_MX_NEAREST_EVEN).code;
+  };
+  const auto two = [&](int64_t row, int64_t column, Lanes first, Lanes second) {
+    const T* from = input.data + row * input.pitch + column;
+    for (size_t at = 0; at < 2 * kLanes; at += 64 / sizeof(T)) hwy::Prefetch(from + next_tile + at);
+    const Lanes low = kept(read(from, Whole{}), first);
+    const Lanes high = kept(read(from + kLanes, Whole{}), second);
+    const Ints negative =
+        signs_of_halves(kAnyCase || sizeof(T) == 4 ? upper_halves(bits_of(low), bits_of(high))
+                                                   : bits_of(read(reinterpret_cast<const float*>(from), Whole{})));
+    const Ints both = codec.element.with_signs(lower_halves(size_of(low, first), size_of(high, second)), negative);
+    uint8_t* to = codes + ((row * blocks.inner + column) >> kNibbles);
+    kNibbles ? write_nibbles_of_halves(both, to) : write_bytes_of_halves(both, to);
+  };
+  const auto one = [&](int64_t row, int64_t column, int count, Lanes multiplier) {
+    const Lanes x = kept(read(input.data + row * input.pitch + column, count), multiplier);
+    const Ints code = codec.element.with_signs(size_of(x, multiplier), bits_of(x) >> 31);
+    uint8_t* to = codes + ((row * blocks.inner + column) >> kNibbles);
+    kNibbles ? write_nibbles(code, to, count) : write_bytes(code, to, count);
+  };
+  each_scaled(blocks, tile, multipliers, two, one);
+}
+
+template <class T>
+[[gnu::flatten]] void quantize_tile(const mx::Codec codec, const mx::Blocks& blocks, const Tile tile,
+                                    const TileFloats<const T> input) {
+  float factors[kMostScales + kLanes];
+  uint8_t bytes[kMostScales + kLanes];
+  find_amax(blocks.size, tile, input, factors);
+  Lanes least = 1.f;
   for (int at = 0; at < tile.scale_count(); at += kLanes) {
     const auto scale = codec.scale(bits_of(read(factors + at, Whole{})));
     write_bytes(scale.code, bytes + at, Whole{});
     write(scale.value, factors + at, Whole{});
+    least = min(least, scale.value);
   }
   each_scale(blocks, tile, [&](uint8_t& stored, int i) { stored = bytes[i]; });
 
-  uint8_t* to = codes_of(codec, blocks, tile);
-  const int64_t next_tile = tile.columns == blocks.inner ? tile.rows * tile.columns : tile.columns;
-  const auto encode = [&](auto rounding, auto store) {
-    each_scaled(blocks, tile, factors, [&](int64_t at, auto count, Lanes multiplier) {
-      hwy::Prefetch(from + at + next_tile);
-      const Lanes x = select_less(0.f, multiplier, read(from + at, count), 0.f);
-      store(codec.element.with_signs(codec.element.round(x, multiplier, rounding).code, bits_of(x) >> 31), at, count);
-    });
-  };
-  const auto as_bytes = [to](Ints codes, int64_t at, auto count) { write_bytes(codes, to + at, count); };
-  const auto as_nibbles = [to](Ints codes, int64_t at, auto count) { write_nibbles(codes, to + (at >> 1), count); };
-  const auto with_rounding = [&](auto rounding) {
-    codec.element.nibbles() ? encode(rounding, as_nibbles) : encode(rounding, as_bytes);
-  };
-  if (codec.rounding == RL_MX_NEAREST_EVEN) return with_rounding(std::integral_constant<int, RL_MX_NEAREST_EVEN>{});
-  with_rounding(codec.rounding);
+  const bool usual = codec.rounding == RL_MX_NEAREST_EVEN && hn::AllTrue(kF32, hn::Gt(least.v, hn::Zero(kF32)));
+  const auto encode = codec.element.nibbles() ? (usual ? encode_tile<true, false, T> : encode_tile<true, true, T>)
+                                              : (usual ? encode_tile<false, false, T> : encode_tile<false, true, T>);
+  encode(codec, blocks, tile, input, factors);
 }
 
 template <class T>
-[[gnu::flatten]] void dequantize_tile(const mx::Codec codec, const mx::Blocks& blocks, const Tile tile, T* output) {
-  float factors[kMostColumns + kLanes];
-  uint8_t bytes[kMostColumns + kLanes] = {};
+[[gnu::flatten]] void dequantize_tile(const mx::Codec codec, const mx::Blocks blocks, const Tile tile,
+                                      const TileFloats<T> output) {
+  float factors[kMostScales + kLanes];
+  uint8_t bytes[kMostScales + kLanes] = {};
   each_scale(blocks, tile, [&](uint8_t stored, int i) { bytes[i] = stored; });
   write(0.f, factors + tile.scale_count(), Whole{});
   for (int at = 0; at < tile.scale_count(); at += kLanes)
     write(codec.factor(read_bytes(bytes + at, Whole{})), factors + at, Whole{});
 
   const uint8_t* from = codes_of(codec, blocks, tile);
-  T* to = output + tile.offset(blocks);
-  each_scaled(blocks, tile, factors, [&](int64_t at, auto count, Lanes factor) {
-    const Ints codes = codec.element.nibbles() ? read_nibbles(from + (at >> 1), count) : read_bytes(from + at, count);
-    write(codec.element.decode(codes) * factor, to + at, count);
-  });
+  const auto values = [&](int64_t row, int64_t column, auto count) {
+    const int64_t at = row * blocks.inner + column;
+    return codec.element.decode(codec.element.nibbles() ? read_nibbles(from + (at >> 1), count)
+                                                        : read_bytes(from + at, count));
+  };
+  const auto two = [&](int64_t row, int64_t column, Lanes first, Lanes second) {
+    write_two(values(row, column, Whole{}) * first, values(row, column + kLanes, Whole{}) * second,
+              output.data + row * output.pitch + column);
+  };
+  const auto one = [&](int64_t row, int64_t column, int count, Lanes factor) {
+    write(values(row, column, count) * factor, output.data + row * output.pitch + column, count);
+  };
+  each_scaled(blocks, tile, factors, two, one);
 }
 
 }  // namespace
 
 template <class T>
-void quantize_blocks(Device& device, const mx::Codec& codec, const mx::Blocks& blocks, mx::Slabs<const T> input) {
-  Tiling(blocks).run(device, [&](const Tile& tile) {
-    quantize_tile(codec, blocks, tile, input.data + tile.p * input.pitch + tile.offset(blocks));
+void quantize_blocks(Device& device, const mx::Codec& codec, const mx::Blocks& blocks,
+                     const mx::Strided<const T>& input) {
+  const auto* codes = reinterpret_cast<const std::byte*>(blocks.data);
+  prefer_huge_pages({codes, codes + blocks.elements() / (codec.element.nibbles() ? 2 : 1)});
+  Tiling<const T>(blocks, input).run(device, [&](const Tile& tile, TileFloats<const T> floats) {
+    quantize_tile(codec, blocks, tile, floats);
   });
 }
 
@@ -258,36 +309,51 @@ void quantize_piece(const mx::Sink& sink, int64_t counter, std::span<const T> pi
   for (int64_t at = 0; at < length; at += kTileElements) {
     const int64_t count = std::min(kTileElements, length - at);
     const auto slabs = static_cast<int>(ceil_div(count, sink.blocks.size));
-    quantize_tile(sink.codec, sink.blocks, {row, (first + at) >> sink.size_log2, 0, slabs, 1, count}, &piece[at]);
+    quantize_tile<T>(sink.codec, sink.blocks, {row, (first + at) >> sink.size_log2, 0, slabs, 1, count},
+                     {&piece[at], 1, count});
   }
 }
 
 template <class T>
-void dequantize_blocks(Device& device, const mx::Codec& codec, const mx::Blocks& blocks, T* output) {
-  Tiling(blocks).run(device, [&](const Tile& tile) {
-    dequantize_tile(codec, blocks, tile, output + tile.p * blocks.length * blocks.inner);
+void dequantize_blocks(Device& device, const mx::Codec& codec, const mx::Blocks& blocks, const mx::Strided<T>& output) {
+  const auto* floats = reinterpret_cast<const std::byte*>(output.data);
+  if (output.packed) prefer_huge_pages({floats, floats + blocks.elements() * sizeof(T)});
+  Tiling<T>(blocks, output).run(device, [&](const Tile& tile, TileFloats<T> floats) {
+    dequantize_tile(codec, blocks, tile, floats);
   });
 }
 
 template <class T>
-void find_tensor_scale(Device& device, const T* input, int64_t count, float* tensor_scale) {
-  int32_t amax = 0;
-  std::mutex mutex;
-  device.parallel_for(count, count, [&](int64_t begin, int64_t end) {
+void find_tensor_scale(Device& device, const Plan<In<T>>& plan, float* tensor_scale) {
+  struct Found {
+    mutable std::atomic<int32_t> amax = 0;
+  } found;
+  const auto run = [](const void* state, const Block& block) {
     Ints largest = 0;
-    each_vector(begin, end,
-                [&](int64_t at, auto lanes) { largest = max(largest, magnitude(read(input + at, lanes))); });
-    const std::lock_guard lock(mutex);
-    amax = std::max(amax, hn::GetLane(hn::MaxOfLanes(kI32, largest.v)));
-  });
-  *tensor_scale = mx::tensor_scale_of(amax);
+    for (int64_t row = 0; row < block.rows; ++row) {
+      const auto* from = reinterpret_cast<const T*>(block.at<In<T>>(0, row).data);
+      each_vector(0, block.width,
+                  [&](int64_t at, auto count) { largest = max(largest, magnitude(read(from + at, count))); });
+    }
+    const int32_t own = hn::GetLane(hn::MaxOfLanes(kI32, largest.v));
+    std::atomic<int32_t>& shared = static_cast<const Found*>(state)->amax;
+    int32_t seen = shared;
+    while (seen < own && !shared.compare_exchange_weak(seen, own)) continue;
+    return true;
+  };
+  if (!plan.idle())
+    run_blocks(device, plan.layout, plan.operands,
+               {.program = &found, .whole_rows = false, .shareable = false, .run = run});
+  *tensor_scale = mx::tensor_scale_of(found.amax);
 }
 
-#define RL_INSTANTIATE(T)                                                                               \
-  template void quantize_blocks(Device&, const mx::Codec&, const mx::Blocks&, mx::Slabs<const T>);      \
-  template void dequantize_blocks(Device&, const mx::Codec&, const mx::Blocks&, std::add_pointer_t<T>); \
-  template void quantize_piece(const mx::Sink&, int64_t, std::span<const T>);                           \
-  template void find_tensor_scale(Device&, const T*, int64_t, float*)
+// NOLINTBEGIN(bugprone-macro-parentheses): T is a type
+#define RL_INSTANTIATE(T)                                                                                   \
+  template void quantize_blocks(Device&, const mx::Codec&, const mx::Blocks&, const mx::Strided<const T>&); \
+  template void dequantize_blocks(Device&, const mx::Codec&, const mx::Blocks&, const mx::Strided<T>&);     \
+  template void quantize_piece(const mx::Sink&, int64_t, std::span<const T>);                               \
+  template void find_tensor_scale(Device&, const Plan<In<T>>&, float*)
+// NOLINTEND(bugprone-macro-parentheses)
 RL_INSTANTIATE(float);
 RL_INSTANTIATE(f16);
 RL_INSTANTIATE(bf16);

@@ -2,18 +2,20 @@
 #pragma once
 
 #include "cpu/row.h"
-#include "ops/mx_blocks.h"
+#include "math/program.h"
+#include "ops/mx_strides.h"
 
 namespace rl::cpu {
 
 template <class T>
-void quantize_blocks(Device& device, const mx::Codec& codec, const mx::Blocks& blocks, mx::Slabs<const T> input);
+void quantize_blocks(Device& device, const mx::Codec& codec, const mx::Blocks& blocks,
+                     const mx::Strided<const T>& input);
 
 template <class T>
-void dequantize_blocks(Device& device, const mx::Codec& codec, const mx::Blocks& blocks, T* output);
+void dequantize_blocks(Device& device, const mx::Codec& codec, const mx::Blocks& blocks, const mx::Strided<T>& output);
 
 template <class T>
-void find_tensor_scale(Device& device, const T* input, int64_t count, float* tensor_scale);
+void find_tensor_scale(Device& device, const Plan<In<T>>& plan, float* tensor_scale);
 
 inline void clear_bytes(Device& /*device*/, uint8_t* bytes, int64_t count) { std::fill_n(bytes, count, 0); }
 
@@ -24,6 +26,13 @@ void quantize_piece(const mx::Sink& sink, int64_t counter, std::span<const T> pi
 template <class T>
 void store_mx(auto& row, const mx::Sink& sink, Ref<Counter> counter, auto f, auto... values) {
   quantize_piece(sink, reinterpret_cast<intptr_t>(counter.data), row.template stage<T>(f, values...));
+}
+
+void run_rows_into_sink(Device& device, const auto& program, const auto& plan) { run_rows(device, program, plan); }
+
+// The map engine would cut the rows of a transposed operand inside a block.
+void run_map_into_sink(Device& device, const auto& program, const auto& plan) {
+  run_plan(device, program, plan, plan.layout.across);
 }
 
 }  // namespace rl::cpu

@@ -1,7 +1,7 @@
 #include "ops/mx.h"
 
-#include "cpu/engines.h"
 #include "cpu/mx/quantize.h"
+#include "ops/entry.h"
 
 RL_IMPLEMENT(rl::cpu::Device, mx_quantize);
 RL_IMPLEMENT(rl::cpu::Device, mx_dequantize);

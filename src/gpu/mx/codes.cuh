@@ -23,10 +23,15 @@ RL_FN int32_t amax_of_word(uint32_t word) {
 }
 
 template <class T, int N>
-RL_FN int32_t amax_of(const Pack<T, N>& pack) {
+RL_FN uint32_t largest_word(const Pack<T, N>& pack) {
   uint32_t word = pack.word[0];
   repeat<Pack<T, N>::kWords - 1>([&](int i) { word = larger_magnitudes(word, pack.word[i + 1], T{}); });
-  return amax_of_word<T>(word);
+  return word;
+}
+
+template <class T, int N>
+RL_FN int32_t amax_of(const Pack<T, N>& pack) {
+  return amax_of_word<T>(largest_word(pack));
 }
 
 // Over each aligned group of `lanes` lanes, a power of two. The whole warp must call it.
@@ -55,18 +60,25 @@ struct Codes {
     if constexpr (N == 16) *reinterpret_cast<uint2*>(data + (at >> 1)) = {packed[0], packed[1]};
   }
 
-  // The first `count`, to any address.
+  // The first `count`, to any address, in the widest pieces that it allows: each store costs L2 the same.
   RL_FN void scatter(uint8_t* data, int64_t at, bool nibbles, int count) const {
+    static_assert(N <= 8);
     if (count >= N && ((reinterpret_cast<uintptr_t>(data) | at) & (N - 1)) == 0) return write(data, at, nibbles);
-    if (nibbles) {
-      repeat<N / 2>([&](int i) {
-        if (2 * i < count) data[(at >> 1) + i] = paired(i / 2) >> i % 2 * 16;
-      });
-    } else {
-      repeat<N>([&](int i) {
-        if (i < count) data[at + i] = word[i / 4] >> i % 4 * 8;
-      });
-    }
+    uint64_t bytes =
+        nibbles ? __byte_perm(paired(0), paired(kWords - 1), 0x6420) : word[0] | uint64_t{word[kWords - 1]} << 32;
+    uint8_t* to = data + (at >> nibbles);
+    int left = ::min(count, N) >> nibbles;
+    const auto put = [&](auto piece, bool wanted) {
+      constexpr int kSize = sizeof(piece);
+      if (!wanted || left < kSize) return;
+      *reinterpret_cast<decltype(piece)*>(to) = bytes;
+      to += kSize, left -= kSize, bytes >>= 8 * kSize;
+    };
+    put(uint8_t{}, (reinterpret_cast<uintptr_t>(to) & 1) != 0);
+    put(uint16_t{}, (reinterpret_cast<uintptr_t>(to) & 2) != 0);
+    repeat<kWords>([&](int) { put(uint32_t{}, true); });
+    put(uint16_t{}, true);
+    put(uint8_t{}, true);
   }
 
   // These two leave a neighbour in the high half of some 4-bit codes.
@@ -110,6 +122,19 @@ RL_FN uint32_t signs_of(const Pack<T, N>& pack, int quad) {
     return __byte_perm(permute_signs(word[0], word[1], 0xfb), permute_signs(word[2], word[3], 0xfb), 0x5410);
 }
 
+// Two bf16 times powers of two, to nearest even; the low byte of each half is an E2M1 code without its sign. That code
+// is the least of 2v, v + 2, v / 2 + 4 and 7, and each line is rounded by adding a number whose last place is one code.
+RL_FN uint32_t round_pair_to_e2m1(uint32_t pair, float low_multiplier, float high_multiplier) {
+  constexpr uint32_t kBoth = 0x10001;
+  constexpr uint32_t k64 = 0x4280 * kBoth;
+  constexpr uint32_t k128 = 0x4300 * kBoth;
+  const uint32_t whole = narrow_pair(low_multiplier, high_multiplier, bf16{});
+  const uint32_t half = narrow_pair(low_multiplier * 0.5f, high_multiplier * 0.5f, bf16{});
+  const uint32_t from_two = __vimin3_u16x2(fma_of_magnitudes(pair, whole, k128 + 2 * kBoth),
+                                           fma_of_magnitudes(pair, half, k128 + 4 * kBoth), k128 + 7 * kBoth);
+  return __viaddmin_u16x2(fma_of_magnitudes(pair, whole, k64), k128 - k64, from_two);
+}
+
 // The codes of several packs; multiplier(k, i) is that of element i of pack k. A multiplier may be 0 only if
 // `any_nan` is set. The choice of a method stays outside the loops. Without kAnyRounding, it is to nearest even.
 template <bool kAnyRounding = true, class T, int N, int kPacks>
@@ -136,15 +161,26 @@ RL_FN Several<Codes<N>, kPacks> encode(const mx::Codec& codec, const Several<Pac
     });
   };
   constexpr mx::Element kE2m1 = mx::element_of(RL_MX_FP4_E2M1);
+  const auto in_pairs = [&] {
+    each_quad([&](int k, int quad) {
+      const auto pair = [&](int i) {
+        return round_pair_to_e2m1(packs[k].word[i], multiplier(k, 2 * i), multiplier(k, 2 * i + 1));
+      };
+      const int32_t sizes = __byte_perm(pair(2 * quad), pair(2 * quad + 1), 0x6420);
+      return kE2m1.with_signs<int32_t>(sizes, signs_of(packs[k], quad));
+    });
+  };
+  // With the fewest bytes to move, E2M1 has the least time for arithmetic.
   if (kAnyRounding && codec.rounding != RL_MX_NEAREST_EVEN)
     in_software(codec.element, codec.rounding);
   else if (kConvertsToFp8 && codec.format == RL_MX_FP8_E4M3)
     in_hardware(std::true_type{});
   else if (kConvertsToFp8 && codec.format == RL_MX_FP8_E5M2)
     in_hardware(std::false_type{});
+  else if (std::is_same_v<T, bf16> && codec.format == RL_MX_FP4_E2M1)
+    in_pairs();
   else if (codec.format == RL_MX_FP4_E2M1 || codec.format == RL_MX_NVFP4)
-    in_software(kE2m1,
-                RL_MX_NEAREST_EVEN);  // with the fewest bytes to move, it has the least time for arithmetic
+    in_software(kE2m1, RL_MX_NEAREST_EVEN);
   else
     in_software(codec.element, RL_MX_NEAREST_EVEN);
   if (any_nan) {
@@ -166,18 +202,19 @@ RL_FN Several<Pack<T, N>, kPacks> decode(const mx::Codec& codec, const Several<C
       packs[k] = Pack<T, N>::of(Lanes<N>::of([&](int i) { return value(codes[k], i); }) * factors(k));
     });
   };
-  const auto in_software = [&](const mx::Element& element) {
-    each_element([&](const Codes<N>& own, int i) { return element.decode(own[i]); });
+  const auto as_e4m3 = [](uint32_t word, int i) {
+    return widen_half(widen_e4m3(word >> i % 4 / 2 * 16), i % 2 == 1, f16{});
   };
-  constexpr mx::Element kE2m1 = mx::element_of(RL_MX_FP4_E2M1);
   if (kConvertsToFp8 && codec.format == RL_MX_FP8_E4M3) {
-    each_element([](const Codes<N>& own, int i) {
-      return widen_half(widen_e4m3(own.word[i / 4] >> i % 4 / 2 * 16), i % 2 == 1, f16{});
+    each_element([&](const Codes<N>& own, int i) { return as_e4m3(own.word[i / 4], i); });
+  } else if (kConvertsToFp8 && (codec.format == RL_MX_FP4_E2M1 || codec.format == RL_MX_NVFP4)) {
+    // With its fields moved into place, an E2M1 code is the E4M3 code of a 64th of its value.
+    each_element([&](const Codes<N>& own, int i) {
+      const uint32_t word = own.word[i / 4];
+      return as_e4m3((word << 2 & 0x1c1c1c1c) | (word << 4 & 0x80808080), i) * 64;
     });
-  } else if (codec.format == RL_MX_FP4_E2M1 || codec.format == RL_MX_NVFP4) {
-    in_software(kE2m1);
   } else {
-    in_software(codec.element);
+    each_element([&](const Codes<N>& own, int i) { return codec.element.decode(own[i]); });
   }
   return packs;
 }

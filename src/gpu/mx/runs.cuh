@@ -2,11 +2,14 @@
 #pragma once
 
 #include "gpu/mx/codes.cuh"
-#include "ops/mx_blocks.h"
+#include "ops/mx_strides.h"
 
 namespace rl::gpu {
 
 constexpr int kRunThreads = 256;
+template <class T>
+constexpr int kLongRunThreads = 2048 / sizeof(T);  // 16384x7168, axis 1
+constexpr int64_t kLongRunElements = 1 << 25;      // from here on, the last wave of such blocks matters little
 constexpr int kQuantizedRun = 16;
 constexpr int kDequantizedRun = 8;
 constexpr int kDequantizedRuns = 4;  // of a thread, so that enough loads are in flight
@@ -37,10 +40,10 @@ struct Run {
 };
 
 template <class T>
-__global__ __launch_bounds__(kRunThreads) void quantize_runs(const __grid_constant__ RunsJob job,
-                                                             const mx::Slabs<const T> input) {
+__global__ __launch_bounds__(kLongRunThreads<T>) void quantize_runs(
+    const __grid_constant__ RunsJob job, const __grid_constant__ mx::Strided<const T> input) {
   const Run run(job, (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) * kQuantizedRun);
-  const T* from = input.data + run.row * input.pitch + run.column;
+  const T* from = input.start(run.row) + run.column;
   follow_previous_kernel();
   const auto pack = Pack<T, kQuantizedRun>::read(from, run.real);
   const int lanes = job.blocks.size / kQuantizedRun;

@@ -7,7 +7,7 @@
 
 #include "gpu/mx/codes.cuh"
 #include "gpu/team.cuh"
-#include "ops/mx_blocks.h"
+#include "ops/mx_strides.h"
 
 namespace rl::gpu {
 
@@ -48,6 +48,7 @@ class SlabPlace {
 
     const int row = threadIdx.x * kSlabPack * job.inverse_columns >> 22;
     column_ = threadIdx.x * kSlabPack - row * columns;
+    row_ = top + row;
     offset_ = (top + row) * blocks_.inner + left + column_;
     remaining_ = rows * columns - threadIdx.x * kSlabPack;
     most_ = job.pieces > 1 ? ::min(width - column_, kSlabPack) : kSlabPack;
@@ -57,6 +58,18 @@ class SlabPlace {
   RL_FN int64_t offset(int k) const { return offset_ + k * kSlabPack * blocks_.inner; }
   RL_FN int64_t index(int k) const { return p * blocks_.length * blocks_.inner + offset(k); }
   RL_FN int count(int k) const { return ::min(remaining_ - k * kSlabPack * static_cast<int>(blockDim.x), most_); }
+
+  // For any strides: calls body(k, i, the address of element i of pack k, whether it exists).
+  template <class T>
+  RL_FN void each_element(const mx::Strided<T>& floats, auto body) const {
+    T* row = floats.start(p) + row_ * floats.step;
+    int column = column_;
+    repeat<kSlabPack>([&](int i) {
+      T* first = row + floats.inner.offset(q_ - threadIdx.x + column);
+      repeat<kSlabPacks>([&](int k) { body(k, i, first + k * kSlabPack * floats.step, i < count(k)); });
+      if (++column == blockDim.x) column = 0, row += floats.step;
+    });
+  }
 
   // Which of a column's scales pack k has.
   RL_FN static int scale_of(int k) { return k * kScales / kSlabPacks; }
@@ -94,7 +107,7 @@ class SlabPlace {
 
  private:
   const mx::Blocks& blocks_;
-  int64_t slab_, q_, offset_;
+  int64_t slab_, q_, row_, offset_;
   int rows_of_column_, column_, remaining_, most_;
 };
 
@@ -187,20 +200,26 @@ RL_FN void write_staged(const SlabsJob& job, const Several<Codes<kSlabPack>, kSl
 }
 
 template <class T, int kScales, bool kAligned>
-__global__ __launch_bounds__(kMostSlabThreads,
-                             sizeof(T) * kScales == 8 ? 1 : 2) void quantize_slabs(const __grid_constant__ SlabsJob job,
-                                                                                   const mx::Slabs<const T> input) {
+__global__ __launch_bounds__(kMostSlabThreads, sizeof(T) * kScales == 8 ? 1 : 2) void quantize_slabs(
+    const __grid_constant__ SlabsJob job, const __grid_constant__ mx::Strided<const T> input) {
   using P = Pack<T, kSlabPack>;
   const SlabPlace<kScales> place(job);
   const SlabMemory memory(blockDim);
   mx::Codec codec = job.codec;
   if constexpr (kScales == 2) codec.format = RL_MX_NVFP4;  // tells the compiler
-  Several<P, kSlabPacks> packs;
+  Several<P, kSlabPacks> packs{};
+  const T* start = input.start(place.p);
   follow_previous_kernel();
-  repeat<kSlabPacks>([&](int k) {
-    const auto* from = reinterpret_cast<const std::byte*>(input.data + place.p * input.pitch + place.offset(k));
-    packs[k] = kAligned ? P::read(from, place.count(k) > 0) : P::gather(from, sizeof(T), place.count(k));
-  });
+  if (kAligned || input.dense) {
+    repeat<kSlabPacks>([&](int k) {
+      const auto* from = reinterpret_cast<const std::byte*>(start + place.offset(k));
+      packs[k] = kAligned ? P::read(from, place.count(k) > 0) : P::gather(from, sizeof(T), place.count(k));
+    });
+  } else {
+    place.each_element(input, [&](int k, int i, const T* from, bool exists) {
+      packs[k].word[i * sizeof(T) / 4] |= load_element_if<sizeof(T)>(exists, from) << i * sizeof(T) % 4 * 8;
+    });
+  }
   const auto amax = column_amax<kScales>(packs, memory);
   Several<int32_t, kScales> bytes;
   Several<float, kScales> own;
@@ -228,7 +247,8 @@ __global__ __launch_bounds__(kMostSlabThreads,
 }
 
 template <class T, int kScales, bool kAligned>
-__global__ __launch_bounds__(kMostSlabThreads) void dequantize_slabs(const __grid_constant__ SlabsJob job, T* output) {
+__global__ __launch_bounds__(kMostSlabThreads) void dequantize_slabs(const __grid_constant__ SlabsJob job,
+                                                                     const __grid_constant__ mx::Strided<T> output) {
   using C = Codes<kSlabPack>;
   const SlabPlace<kScales> place(job);
   const bool nibbles = job.codec.element.nibbles();
@@ -246,12 +266,17 @@ __global__ __launch_bounds__(kMostSlabThreads) void dequantize_slabs(const __gri
   repeat<kScales>([&](int s) { own[s] = job.codec.factor(bytes[s]); });
   const auto factors = place.spread(own);
   const auto packs = decode<T>(job.codec, codes, [&](int k) { return factors[place.scale_of(k)]; });
+  if (!kAligned && !output.packed) {
+    return place.each_element(output, [&](int k, int i, T* to, bool exists) {
+      store_element_if<sizeof(T)>(exists, to, packs[k].word[i * sizeof(T) / 4] >> i * sizeof(T) % 4 * 8);
+    });
+  }
   repeat<kSlabPacks>([&](int k) {
     if (place.count(k) <= 0) return;
     if constexpr (kAligned)
-      write_whole(packs[k], output + place.index(k));
+      write_whole(packs[k], output.data + place.index(k));
     else
-      packs[k].scatter(reinterpret_cast<std::byte*>(output + place.index(k)), sizeof(T), 0, place.count(k));
+      packs[k].scatter(reinterpret_cast<std::byte*>(output.data + place.index(k)), sizeof(T), 0, place.count(k));
   });
 }
 

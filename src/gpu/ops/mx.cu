@@ -1,7 +1,7 @@
 #include "ops/mx.h"
 
-#include "gpu/engines.cuh"
 #include "gpu/mx/quantize.cuh"
+#include "ops/entry.h"
 
 RL_IMPLEMENT(rl::gpu::Device, mx_quantize);
 RL_IMPLEMENT(rl::gpu::Device, mx_dequantize);

@@ -16,6 +16,7 @@ from ridgeline.bench.workload import Function, Sample, Tensors, Workload
 
 Format = Literal["fp8_e4m3", "fp8_e5m2", "fp6_e3m2", "fp6_e2m3", "fp4_e2m1", "fp4_e1m2", "int8", "nvfp4"]
 Layout = Literal["plain", "paired", "swizzled"]
+View = Literal["packed", "transposed", "stepped"]
 
 EPS = 1e-6
 H100_BYTES_PER_US = 3.035e6
@@ -31,9 +32,18 @@ def _traffic(elements: int, format: str, element_size: int = 2) -> int:
     return elements * element_size * (2 if format == "nvfp4" else 1) + _stored_bytes(elements, format)
 
 
-def _near_the_floor(shape: Shape, axis: int, format: str = "fp8_e4m3") -> tuple[str, float]:
+def _near_the_floor(shape: Shape, axis: int, format: str = "fp8_e4m3", view: View = "packed") -> tuple[str, float]:
     text = f"{'x'.join(map(str, shape))} {axis}" + f" format={format}" * (format != "fp8_e4m3")
+    text += f" view={view}" * (view != "packed")
     return text, round(1.25 * _traffic(math.prod(shape), format) / H100_BYTES_PER_US)
+
+
+def _draw(shape: Shape, dtype: torch.dtype, view: View) -> Tensor:
+    if view == "transposed":
+        return torch.randn(shape, dtype=dtype).mT.contiguous().mT
+    if view == "stepped":
+        return torch.randn((*shape, 2), dtype=dtype)[..., 0]
+    return torch.randn(shape, dtype=dtype)
 
 
 def _bytes_of(tensor: ridgeline.MXTensor) -> tuple[Tensor, Tensor]:
@@ -71,8 +81,18 @@ def _in_pytorch(x: Tensor, format: str, axis: int = -1, layout: str = "plain") -
         **dict(_near_the_floor((16384, 7168), 1, format) for format in ("fp6_e3m2", "int8", "fp4_e2m1", "nvfp4")),
         **dict(_near_the_floor((16384, 7168), 0, format) for format in ("fp4_e2m1", "nvfp4")),
         **dict(_near_the_floor((16384 // tail, 4096, tail), 1, "fp4_e2m1") for tail in (2, 6, 34)),
+        **dict(
+            _near_the_floor((16384, 7168), axis, format, "transposed")
+            for format in ("fp8_e4m3", "fp4_e2m1")
+            for axis in (1, 0)
+        ),
     },
-    cpu={"2048x4096 1": 5, "256x4096x8 1": 5, "2048x4096 0": None, "682x4096x3 1": None, "62x4096x33 1": None},
+    cpu={
+        "2048x4096 1": 5,
+        "256x4096x8 1": 5,
+        **dict.fromkeys(["2048x4096 0", "682x4096x3 1", "62x4096x33 1"]),
+        **dict.fromkeys(["2048x4096 1 view=transposed", "2048x4096 0 view=transposed"]),
+    },
     trains=False,
 )
 def mx_quantize(
@@ -81,9 +101,10 @@ def mx_quantize(
     *,
     format: Format = "fp8_e4m3",
     layout: Layout = "plain",
+    view: View = "packed",
     dtype: torch.dtype = torch.bfloat16,
 ) -> Workload:
-    x = torch.randn(shape, dtype=dtype)
+    x = _draw(shape, dtype, view)
     return Workload(
         inputs=(x,),
         ours=lambda x: _bytes_of(ridgeline.mx_quantize(x, format, axis=axis, scale_layout=layout)),
