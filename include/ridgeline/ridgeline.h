@@ -3,6 +3,7 @@
 #define RIDGELINE_RIDGELINE_H
 
 #include "ridgeline/activations.h"
+#include "ridgeline/attention.h"
 #include "ridgeline/core.h"
 #include "ridgeline/dropout.h"
 #include "ridgeline/group_norm.h"

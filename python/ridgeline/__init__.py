@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from ridgeline._library import *
 from ridgeline._library import __version__ as __version__
 from ridgeline.ops.activations import *
+from ridgeline.ops.attention import *
 from ridgeline.ops.dropout import *
 from ridgeline.ops.gated import *
 from ridgeline.ops.group_norm import *

@@ -31,6 +31,14 @@ RL_FN void multiply_add(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, u
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
+// In TF32 over 8 columns. Lane l holds column l % 4 of row l / 4 of each 8 x 4 fragment.
+RL_FN void multiply_add_tf32(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+      "{%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
 // Four fragments from shared memory. Lane l names the 16 bytes of row l % 8 of fragment l / 8.
 template <bool kTransposed = false>
 RL_FN void load_fragments(uint32_t (&to)[4], unsigned row_address) {

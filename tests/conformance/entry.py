@@ -84,6 +84,7 @@ class Operator:
     # What a PyTorch user would run instead, whose error sets the tolerance. The default is the definition.
     pytorch: Callable | None = None
     autocasts_like_pytorch: bool = False  # otherwise autocast leaves the outputs' dtypes alone
+    autocast_narrows: bool = False  # a matrix product: it runs in autocast's dtype, and `pytorch` takes mixed ones
     # Three ways to replace the usual comparison.
     error_bound: Callable | None = None  # (result's name, its dtype) -> relative error allowed, or None for the usual
     exact: bool = False  # the bits of the definition, run in the operands' own dtypes

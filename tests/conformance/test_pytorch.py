@@ -85,7 +85,7 @@ def test_autocast(operator, device):
             assert results[f"gradient of {name}"].dtype == arguments[name].dtype
         for name, result in results.items():
             if result.dtype in FLOATS and not operator.exact:
-                bound = max(4 * torch.finfo(dtype).eps, 2e-5)
+                bound = max(4 * torch.finfo(torch.bfloat16 if operator.autocast_narrows else dtype).eps, 2e-5)
                 assert shortfall(result.cpu(), problem.truth[name], error_bound=bound) is None, (name, dtype)
 
 

@@ -6,6 +6,7 @@ against them.
 """
 
 from ridgeline.reference.activations import bias_add, geglu, gelu, silu, swiglu
+from ridgeline.reference.attentions import attention, self_attention
 from ridgeline.reference.hyper_connections import mhc_head, mhc_post, mhc_pre, norm_fn
 from ridgeline.reference.losses import cross_entropy
 from ridgeline.reference.mx import mx_dequantize, mx_fake_quantize, mx_quantize, rms_norm_mx, swiglu_mx
@@ -17,6 +18,7 @@ from ridgeline.reference.softmaxes import log_softmax, softmax
 
 __all__ = [
     "add_rms_norm",
+    "attention",
     "bias_add",
     "cross_entropy",
     "cumsum",
@@ -38,6 +40,7 @@ __all__ = [
     "rms_norm_mx",
     "rope",
     "seeded_dropout",
+    "self_attention",
     "silu",
     "softmax",
     "swiglu",

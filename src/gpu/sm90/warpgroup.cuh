@@ -49,6 +49,22 @@ struct NamedBarrier {
   RL_FN void arrive() const { RL_SM90A_ASM("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 };
 
+// Atomically, to 16 aligned bytes.
+RL_FN void add_to_global(float* to, float4 x) {
+  RL_SM90A_ASM("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(x.x), "f"(x.y), "f"(x.z), "f"(x.w)
+               : "memory");
+}
+
+// As __syncthreads(), for a cluster.
+RL_FN void sync_cluster() { RL_SM90A_ASM("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+// What lies at this place in the shared memory of block `rank` of the cluster.
+template <class T>
+RL_FN T* in_block(int rank, T* own) {
+  RL_SM90A_ASM("mapa.u64 %0, %0, %1;" : "+l"(own) : "r"(rank));
+  return own;
+}
+
 // Each thread that wrote shared memory calls this before the barrier after which TMA or wgmma reads it.
 RL_FN void publish_shared_writes() { RL_SM90A_ASM("fence.proxy.async.shared::cta;" ::: "memory"); }
 

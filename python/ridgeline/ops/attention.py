@@ -1,0 +1,420 @@
+"""Scaled dot-product attention, and self-attention with its projections."""
+
+import math
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ridgeline._dispatch import Grads, Native, Needs, kernel, needs_grad
+from ridgeline._library import ArgumentError
+from ridgeline._torch_private import is_any_autocast_enabled
+from ridgeline.ops._common import choose, vjp
+
+__all__ = ["attention", "self_attention"]
+
+_ANCHORS = {"top_left": 0, "bottom_right": 1}  # rl_anchor
+_ANCHOR_NAMES = tuple(_ANCHORS)
+_SEED_LIMIT = torch.iinfo(torch.int64).max
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    *,
+    causal_anchor: Literal["top_left", "bottom_right"] = "top_left",
+    window: int | None = None,
+    softcap: float | None = None,
+    key_lengths: Tensor | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """`scaled_dot_product_attention` in memory linear in the length. A query that sees no key gives 0.
+
+    Query i stands at key i, or with `causal_anchor="bottom_right"` the last query at its sequence's last key. It sees
+    the keys less than `window` positions away that `is_causal`, `attn_mask` and `key_lengths` ([B], on the device) all
+    allow. `softcap` bounds the scaled scores with tanh. `return_lse` returns `(output, log-sum-exp)`.
+    """
+    if is_any_autocast_enabled():
+        query, key, value = _autocast(query), _autocast(key), _autocast(value)
+    shape, key_shape = query.shape, key.shape
+    leading = None
+    if not (len(shape) == len(key_shape) == 4 and shape[0] == key_shape[0] and key_shape[:2] == value.shape[:2]):
+        leading, query, key, value, attn_mask, key_lengths = _as_rank_4(
+            query, key, value, attn_mask, key_lengths, enable_gqa
+        )
+    elif not enable_gqa and shape[1] != key_shape[1] and key_shape[1] != 1:
+        leading, query, key, value, attn_mask, key_lengths = _as_rank_4(
+            query, key, value, attn_mask, key_lengths, False
+        )
+    options = _options(
+        "attention",
+        query,
+        shape[-1],
+        attn_mask,
+        key_lengths,
+        dropout_p,
+        scale,
+        is_causal,
+        causal_anchor,
+        window,
+        softcap,
+    )
+    run = _attention.run_reference if attn_mask is not None and needs_grad(attn_mask) else _attention.run
+    output, lse = run(query, key, value, *options)
+    if leading is not None:
+        output, lse = output.reshape(*leading, *output.shape[2:]), lse.reshape(*leading, lse.shape[2])
+    return (output, lse) if return_lse else output
+
+
+def self_attention(
+    input: Tensor,
+    qkv_weight: Tensor,
+    out_weight: Tensor,
+    num_heads: int,
+    *,
+    qkv_bias: Tensor | None = None,
+    out_bias: Tensor | None = None,
+    num_kv_heads: int | None = None,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    causal_anchor: Literal["top_left", "bottom_right"] = "top_left",
+    window: int | None = None,
+    softcap: float | None = None,
+    key_lengths: Tensor | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """Projects [B, S, E] to Q, K and V, attends and projects back, with no copy between the steps in either pass.
+
+    The rows of `qkv_weight` are those of `num_heads` query heads, then of `num_kv_heads` key heads and of as many value
+    heads. The other options are those of `attention`.
+    """
+    key_heads = num_heads if num_kv_heads is None else num_kv_heads
+    head_size = _check_projections(input, qkv_weight, out_weight, qkv_bias, out_bias, num_heads, key_heads)
+    options = _options(
+        "self_attention",
+        input,
+        head_size,
+        attn_mask,
+        key_lengths,
+        dropout_p,
+        scale,
+        is_causal,
+        causal_anchor,
+        window,
+        softcap,
+    )
+    qkv = _project(input, qkv_weight, qkv_bias)
+    run = _self_attention.run_reference if attn_mask is not None and needs_grad(attn_mask) else _self_attention.run
+    mixed, lse = run(qkv, num_heads, key_heads, *options)
+    output = _project(mixed, out_weight, out_bias)
+    return (output, lse) if return_lse else output
+
+
+def _autocast(tensor: Tensor) -> Tensor:
+    device_type = tensor.device.type
+    if tensor.is_floating_point() and tensor.dtype != torch.float64 and torch.is_autocast_enabled(device_type):
+        return tensor.to(torch.get_autocast_dtype(device_type))
+    return tensor
+
+
+def _options(
+    operator: str,
+    like: Tensor,
+    head_size: int,
+    mask: Tensor | None,
+    key_lengths: Tensor | None,
+    dropout_p: float,
+    scale: float | None,
+    causal: bool,
+    anchor: str,
+    window: int | None,
+    softcap: float | None,
+) -> tuple[Any, ...]:
+    """The arguments of the C function from `mask` to `softcap`."""
+    if not 0 <= dropout_p <= 1:
+        raise ArgumentError(f"{operator}: dropout_p must be in [0, 1], got {dropout_p}")
+    if window is not None and window < 1:
+        raise ArgumentError(f"{operator}: window must be positive, got {window}")
+    if softcap is not None and not softcap > 0:
+        raise ArgumentError(f"{operator}: softcap must be positive, got {softcap}")
+    if mask is not None and not mask.is_floating_point():
+        if mask.dtype != torch.bool:
+            raise ArgumentError(f"{operator}: attn_mask must be boolean or floating-point, got {mask.dtype}")
+        mask = mask.view(torch.uint8)
+    code = choose(operator, "causal_anchor", anchor, _ANCHORS)
+    seed = torch.randint(_SEED_LIMIT, (), device=like.device) if dropout_p > 0 else None
+    if scale is None:
+        scale = 1 / math.sqrt(head_size) if head_size > 0 else 1.0
+    return mask, key_lengths, seed, dropout_p, scale, causal, code, window or 0, softcap or 0.0
+
+
+def _as_rank_4(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, key_lengths: Tensor | None, enable_gqa: bool
+) -> tuple[tuple[int, ...], Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
+    """Broadcasts the operands and merges their batch dimensions. First come the output's leading dimensions."""
+    operands = (query, key, value)
+    if min(tensor.dim() for tensor in operands) < 2:
+        raise _mismatch(operands, "each needs a length and a head size")
+    rank = max(tensor.dim() for tensor in operands)
+    if rank == 3 and not enable_gqa:  # a batch of single heads, as key_lengths counts it
+        operands = (query.unsqueeze(-3), key.unsqueeze(-3), value.unsqueeze(-3))
+        mask = mask.unsqueeze(-3) if mask is not None and mask.dim() > 2 else mask
+    padded = [tensor[(None,) * (max(rank, 4) - tensor.dim())] for tensor in operands]
+    sizes = []
+    for dim in range(padded[0].dim() - 2):
+        along = [tensor.size(dim) for tensor in padded]
+        grouped = enable_gqa and dim == padded[0].dim() - 3
+        size = along[0] if grouped or along[0] != 1 else along[1] if along[1] != 1 else along[2]
+        if any(other != 1 and other != size and not (grouped and other and size % other == 0) for other in along):
+            reason = "key and value heads must divide the query's" if grouped else "grouped heads need enable_gqa=True"
+            raise _mismatch((query, key, value), f"the leading dimensions do not broadcast; {reason}")
+        sizes.append(size)
+    *batch, heads = sizes
+    query, key, value = padded
+    if key.size(-3) != value.size(-3):
+        key, value = (tensor.repeat_interleave(heads // tensor.size(-3), -3) for tensor in (key, value))
+
+    def merged(tensor: Tensor) -> Tensor:
+        return tensor.expand(*batch, *tensor.shape[-3:]).flatten(0, -4)
+
+    if mask is not None and mask.dim() > 3 and len(batch) > 1:
+        fits = mask.dim() <= rank and all(a in (1, b) for a, b in zip(mask.shape[-4::-1], batch[::-1], strict=False))
+        if not fits:
+            raise ArgumentError(f"attention: attn_mask has shape {list(mask.shape)}, which does not fit batch {batch}")
+        mask = merged(mask)
+    if key_lengths is not None and len(batch) > 1:
+        key_lengths = key_lengths.repeat_interleave(math.prod(batch[1:]), 0)
+    leading = tuple(batch) if rank == 3 and not enable_gqa else tuple(sizes[len(sizes) + 2 - rank :])
+    query = query.expand(*query.shape[:-3], heads, *query.shape[-2:])
+    return leading, merged(query), merged(key), merged(value), mask, key_lengths
+
+
+def _mismatch(operands: tuple[Tensor, ...], reason: str) -> ArgumentError:
+    query, key, value = (list(tensor.shape) for tensor in operands)
+    return ArgumentError(f"attention: query has shape {query}, key {key} and value {value}, but {reason}")
+
+
+def _check_projections(
+    input: Tensor,
+    qkv_weight: Tensor,
+    out_weight: Tensor,
+    qkv_bias: Tensor | None,
+    out_bias: Tensor | None,
+    heads: int,
+    key_heads: int,
+) -> int:
+    """Returns the head size."""
+    if input.dim() != 3 or not input.is_floating_point():
+        raise ArgumentError(f"self_attention: input must be floats [B, S, E], got {input.dtype} {list(input.shape)}")
+    if not 0 < key_heads <= heads or heads % key_heads:
+        raise ArgumentError(f"self_attention: num_heads {heads} is no multiple of num_kv_heads {key_heads}")
+    all_heads = heads + 2 * key_heads
+    if qkv_weight.dim() != 2 or qkv_weight.size(0) % all_heads:
+        raise ArgumentError(
+            f"self_attention: qkv_weight has shape {list(qkv_weight.shape)}, whose rows do not make {all_heads} heads"
+        )
+    head_size = qkv_weight.size(0) // all_heads
+    for name, tensor, shape in (
+        ("qkv_weight", qkv_weight, (qkv_weight.size(0), input.size(2))),
+        ("out_weight", out_weight, (*out_weight.shape[:1], heads * head_size)),
+        ("qkv_bias", qkv_bias, qkv_weight.shape[:1]),
+        ("out_bias", out_bias, out_weight.shape[:1]),
+    ):
+        if tensor is not None and tensor.shape != shape:
+            raise ArgumentError(f"self_attention: {name} has shape {list(tensor.shape)}, but must have {list(shape)}")
+        if tensor is not None and tensor.device != input.device:
+            raise ArgumentError(f"self_attention: {name} is on {tensor.device}, but input is on {input.device}")
+    return head_size
+
+
+def _project(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return F.linear(input, weight.to(input.dtype), None if bias is None else bias.to(input.dtype))
+
+
+def _empty_heads(like: Tensor, width: int) -> Tensor:
+    """[B, H, S, width], stored as [B, S, H, width] if `like` is: merging the heads afterwards is then a view."""
+    batch, heads, length, _ = like.shape
+    if 0 < like.stride(1) < like.stride(2):
+        return like.new_empty_strided((batch, heads, length, width), (length * heads * width, width, heads * width, 1))
+    return like.new_empty((batch, heads, length, width))
+
+
+def _split_heads(tokens: Tensor, *counts: int) -> list[Tensor]:
+    """Views of [B, S, all heads * D] as one [B, count, S, D] for each count."""
+    heads = tokens.unflatten(2, (sum(counts), tokens.size(2) // sum(counts))).transpose(1, 2)
+    return list(heads.split_with_sizes(counts, 1))
+
+
+def _attention_reference(reference: Any, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Any:
+    mask, key_lengths, seed, dropout_p, scale, causal, anchor, window, softcap = options
+    return reference.attention(
+        *(query, key, value, mask, dropout_p, causal, scale, True),
+        causal_anchor=_ANCHOR_NAMES[anchor],
+        window=window or None,
+        softcap=softcap or None,
+        key_lengths=key_lengths,
+        return_lse=True,
+        seed=seed,
+    )
+
+
+@kernel(_attention_reference)
+def _attention(
+    native: Native,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    key_lengths: Tensor | None,
+    seed: Tensor | None,
+    dropout_p: float,
+    scale: float,
+    causal: bool,
+    anchor: int,
+    window: int,
+    softcap: float,
+) -> tuple[Tensor, Tensor]:
+    output = _empty_heads(query, value.size(-1))
+    lse = query.new_empty(query.shape[:3], dtype=torch.float32)
+    native.attention(
+        query, key, value, mask, key_lengths, seed, dropout_p, scale, causal, anchor, window, softcap, output, lse
+    )
+    return output, lse
+
+
+def _both_grads(grad: Tensor, lse_grad: Tensor | None, lse: Tensor) -> tuple[Tensor, Tensor]:
+    return grad, torch.zeros_like(lse) if lse_grad is None else lse_grad
+
+
+def _attention_backward_reference(
+    reference: Any, grad: Tensor, lse_grad: Tensor | None, output: Tensor, lse: Tensor, *arguments: Any
+) -> Grads:
+    def attend(*operands: Tensor) -> Any:
+        return _attention_reference(reference, *operands, *arguments[3:])
+
+    return vjp(attend, _both_grads(grad, lse_grad, lse), *arguments[:3])
+
+
+@kernel(_attention_backward_reference)
+def _attention_backward(
+    native: Native,
+    grad: Tensor,
+    lse_grad: Tensor | None,
+    output: Tensor,
+    lse: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    key_lengths: Tensor | None,
+    seed: Tensor | None,
+    dropout_p: float,
+    scale: float,
+    causal: bool,
+    anchor: int,
+    window: int,
+    softcap: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    query_grad, key_grad, value_grad = (_empty_heads(tensor, tensor.size(3)) for tensor in (query, key, value))
+    native.attention_backward(
+        *(grad, lse_grad, output, lse, query, key, value),
+        *(mask, key_lengths, seed, dropout_p, scale, causal, anchor, window, softcap),
+        *(torch.are_deterministic_algorithms_enabled(), query_grad, key_grad, value_grad),
+    )
+    return query_grad, key_grad, value_grad
+
+
+@_attention.backward(lambda result, *arguments: ((*result, *arguments[:6]), arguments[6:]))
+def _attention_gradients(needs: Needs, grad: Tensor | None, lse_grad: Tensor | None, *kept: Any) -> Grads:
+    return _attention_backward.run(torch.zeros_like(kept[0]) if grad is None else grad, lse_grad, *kept)
+
+
+# The same two steps on packed Q, K and V, whose gradients are then packed too.
+def _self_attention_reference(reference: Any, qkv: Tensor, heads: int, key_heads: int, *options: Any) -> Any:
+    output, lse = _attention_reference(reference, *_split_heads(qkv, heads, key_heads, key_heads), *options)
+    return output.transpose(1, 2).flatten(2), lse
+
+
+@kernel(_self_attention_reference)
+def _self_attention(
+    native: Native,
+    qkv: Tensor,
+    heads: int,
+    key_heads: int,
+    mask: Tensor | None,
+    key_lengths: Tensor | None,
+    seed: Tensor | None,
+    dropout_p: float,
+    scale: float,
+    causal: bool,
+    anchor: int,
+    window: int,
+    softcap: float,
+) -> tuple[Tensor, Tensor]:
+    query, key, value = _split_heads(qkv, heads, key_heads, key_heads)
+    batch, _, length, head_size = query.shape
+    output = qkv.new_empty((batch, length, heads * head_size))
+    lse = qkv.new_empty((batch, heads, length), dtype=torch.float32)
+    native.attention(
+        *(query, key, value, mask, key_lengths, seed, dropout_p, scale, causal, anchor, window, softcap),
+        *(*_split_heads(output, heads), lse),
+    )
+    return output, lse
+
+
+def _self_attention_backward_reference(
+    reference: Any, grad: Tensor, lse_grad: Tensor | None, output: Tensor, lse: Tensor, qkv: Tensor, *options: Any
+) -> Tensor | None:
+    def attend(qkv: Tensor) -> Any:
+        return _self_attention_reference(reference, qkv, *options)
+
+    return vjp(attend, _both_grads(grad, lse_grad, lse), qkv)[0]
+
+
+@kernel(_self_attention_backward_reference)
+def _self_attention_backward(
+    native: Native,
+    grad: Tensor,
+    lse_grad: Tensor | None,
+    output: Tensor,
+    lse: Tensor,
+    qkv: Tensor,
+    heads: int,
+    key_heads: int,
+    mask: Tensor | None,
+    key_lengths: Tensor | None,
+    seed: Tensor | None,
+    dropout_p: float,
+    scale: float,
+    causal: bool,
+    anchor: int,
+    window: int,
+    softcap: float,
+) -> Tensor:
+    qkv_grad = qkv.new_empty(qkv.shape)
+    native.attention_backward(
+        *(*_split_heads(grad, heads), lse_grad, *_split_heads(output, heads), lse),
+        *_split_heads(qkv, heads, key_heads, key_heads),
+        *(mask, key_lengths, seed, dropout_p, scale, causal, anchor, window, softcap),
+        torch.are_deterministic_algorithms_enabled(),
+        *_split_heads(qkv_grad, heads, key_heads, key_heads),
+    )
+    return qkv_grad
+
+
+@_self_attention.backward(
+    lambda result, qkv, heads, key_heads, *options: ((*result, qkv, *options[:3]), ((heads, key_heads), *options[3:]))
+)
+def _self_attention_gradients(needs: Needs, grad: Tensor | None, lse_grad: Tensor | None, *kept: Any) -> Grads:
+    output, lse, qkv, mask, key_lengths, seed, counts, *options = kept
+    grad = torch.zeros_like(output) if grad is None else grad
+    return (_self_attention_backward.run(grad, lse_grad, output, lse, qkv, *counts, mask, key_lengths, seed, *options),)

@@ -1,0 +1,321 @@
+"""What is particular to attention. tests/conformance/operators/attention.py has the rest."""
+
+import functools
+import math
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import ridgeline
+from conformance.accuracy import assert_accurate, same_bits
+from conformance.cases import EVERYTHING, Case, rotation
+from conformance.entry import FLOATS, Draw
+from conformance.operators import OPERATORS
+from conformance.operators.attention import CACHED, heads
+from conformance.trial import check_all, deterministic
+from ridgeline import reference
+
+ATTENTION = OPERATORS["attention"]
+HALVES = (torch.bfloat16, torch.float16)
+
+
+@pytest.fixture(
+    params=[
+        pytest.param("cpu", marks=pytest.mark.cpu),
+        pytest.param("cuda", marks=pytest.mark.cuda),
+        pytest.param("portable", marks=pytest.mark.cuda),
+    ]
+)
+def device(request, monkeypatch):
+    """The GPU comes twice: with its fastest schedules, and with those that every GPU has."""
+    monkeypatch.setenv("RIDGELINE_ATTENTION", "portable" * (request.param == "portable"))
+    return "cpu" if request.param == "cpu" else "cuda"
+
+
+def check_forms(forms, sizes, device, dtypes=FLOATS, *, random=False, **options):
+    """Each form at each (queries, keys), the dtypes taking turns."""
+    turns = rotation(dtypes)
+    cases = [Case(form, next(turns), *size) for form in forms for size in sizes]
+    operator = replace(ATTENTION, forms=forms, random=random, pytorch=None if random else ATTENTION.pytorch)
+    check_all(operator, cases, device, **options)
+
+
+def operands(device, dtype, queries, keys, size=64, *, batch=2, query_heads=4, key_heads=2):
+    arguments = heads(batch, query_heads, key_heads, size)(Draw(dtype, dtype, 0), queries, keys)
+    return [arguments[name].to(device).requires_grad_() for name in ("query", "key", "value")]
+
+
+def with_gradients(function, tensors, **options):
+    output = function(*tensors, enable_gqa=True, **options)
+    sent = Draw(output.dtype, None, 1).normal(*output.shape).bfloat16().to(output)
+    return [output.detach(), *torch.autograd.grad(output, tensors, sent)]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_portable_schedules_around_thresholds(dtype, monkeypatch):
+    monkeypatch.setenv("RIDGELINE_ATTENTION", "portable")
+    forms, layouts = rotation(ATTENTION.forms, dtype), rotation(("packed", "permuted", "padded"))
+    cases = [Case(next(forms), dtype, *size) for size in ATTENTION.sizes.thresholds("cuda", 0)]
+    check_all(ATTENTION, [case.laid_out(**{EVERYTHING: next(layouts)}) for case in cases], "cuda")
+
+
+@pytest.mark.cuda
+def test_an_unknown_schedule_is_refused(monkeypatch):
+    monkeypatch.setenv("RIDGELINE_ATTENTION", "fastest")
+    with pytest.raises(ridgeline.ArgumentError, match="RIDGELINE_ATTENTION is fastest"):
+        ridgeline.attention(*operands("cuda", torch.bfloat16, 4, 4), enable_gqa=True)
+
+
+@pytest.mark.parametrize("size", [8, 64, 72, 96, 104, 128, 136, 256])
+def test_head_sizes(size, device):
+    forms = {
+        "plain": heads(1, 2, 1, size, **CACHED),
+        "capped": heads(1, 2, 1, size, softcap=4.0, window=100),
+    }
+    for dtype in FLOATS if device == "cuda" else FLOATS[2:]:
+        check_forms(forms, [(3, 140), (133, 140)], device, [dtype])
+
+
+def striped_blocks(draw, rows, width):
+    """Hides whole tiles before, between and after those that it shows, and other ones in each head."""
+    query, key = torch.arange(rows)[:, None] // 128, torch.arange(width) // 128
+    return torch.stack([((query + key + head) % 3 == 1) & (draw.uniform(rows, width) > 0.1) for head in range(4)])
+
+
+def keys_of_each_sequence(draw, rows, width):
+    return (torch.arange(width) >= torch.tensor([[0], [width // 2], [width]])).view(3, 1, 1, width)
+
+
+def queries_alone(draw, rows, width):
+    return torch.arange(rows)[:, None] % 3 > 0
+
+
+MASKED = {
+    "blocks": heads(1, 4, 2, 64, mask=striped_blocks),
+    "blocks in a window": heads(1, 4, 2, 128, mask=striped_blocks, window=300, **CACHED),
+    "blocks under a cap": heads(1, 4, 1, 256, mask=striped_blocks, softcap=5.0),
+    "left padding": heads(3, 1, 1, 128, mask=keys_of_each_sequence),
+    "queries": heads(1, 2, 2, 64, mask=queries_alone),
+}
+
+
+def test_masks_that_hide_whole_tiles(device):
+    check_forms(MASKED, [(2, 700), (300, 520)], device)
+
+
+DROPPING = {
+    "a tenth": heads(2, 2, 1, 64, dropout_p=0.1),
+    "most in a window": heads(1, 2, 2, 128, dropout_p=0.6, window=70, **CACHED),
+    "widest heads": heads(1, 1, 1, 256, dropout_p=0.3, ragged=torch.int32),
+}
+
+
+def test_dropout_drops_the_documented_scores(device):
+    check_forms(DROPPING, [(1, 900), (9, 41), (150, 203)], device, random=True)
+
+
+def test_dropout_keeps_its_share(device):
+    query, key = (torch.zeros(1, 2, 256, 8, device=device) for _ in range(2))
+    value = torch.eye(256, device=device).expand(1, 2, 256, 256)
+    first, second = (ridgeline.attention(query, key, value, dropout_p=0.25) * 256 for _ in range(2))
+    torch.testing.assert_close(first.unique().cpu(), torch.tensor([0, 4 / 3]))
+    assert (first == 0).float().mean().item() == pytest.approx(0.25, abs=0.01)
+    assert not torch.equal(first, second) and not torch.equal(first[0, 0], first[0, 1])
+    assert not ridgeline.attention(query, key, value, dropout_p=1.0).any()
+
+
+SPLIT = {"few heads": heads(1, 4, 1, 128), "few causal heads": heads(2, 4, 1, 64, ragged=torch.int32, **CACHED)}
+
+
+def test_long_sequences_of_few_heads(device):
+    """Blocks then divide the keys of a query, and in the backward pass the queries of a key."""
+    check_forms(SPLIT, [(1, 5000), (40, 2100), (1100, 70)], device)
+
+
+@pytest.mark.cuda
+def test_more_tiles_than_multiprocessors():
+    forms = {
+        "even": heads(35, 4, 2, 64),
+        "uneven": heads(35, 4, 4, 128, ragged=torch.int64, **CACHED),
+        "widest": heads(35, 4, 1, 136, window=50),
+    }
+    check_forms(forms, [(130, 140)], "cuda", HALVES)
+    # Narrow heads take two or four warpgroups, whichever their queries fill.
+    narrow = {"even": heads(66, 2, 1, 8), "masked": heads(33, 4, 1, 8, mask=striped_blocks, **CACHED)}
+    check_forms(narrow, [(128, 130), (255, 130), (257, 65)], "cuda", HALVES)
+    check_forms({"uneven": heads(35, 4, 4, 16, is_causal=True)}, [(130, 140)], "cuda", FLOATS[:1])
+
+
+@pytest.mark.cuda
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("schedules", ["", "portable"])
+def test_one_case_per_further_schedule(schedules, monkeypatch):
+    monkeypatch.setenv("RIDGELINE_ATTENTION", schedules)
+    sanitized = functools.partial(check_forms, device="cuda", sanitizing=True)
+    sanitized(
+        {"blocks": MASKED["blocks"], "cache": heads(2, 2, 1, 256, ragged=torch.int32, **CACHED)},
+        [(130, 150)],
+        dtypes=HALVES,
+    )
+    sanitized({"a tenth": DROPPING["a tenth"]}, [(3, 70), (20, 70)], dtypes=HALVES, random=True)
+    sanitized({"split": heads(1, 2, 1, 64)}, [(17, 1030), (1030, 17)], dtypes=HALVES)
+    if not schedules:
+        sanitized({"resident": heads(67, 2, 2, 8, ragged=torch.int32)}, [(17, 20)], dtypes=HALVES)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("queries", [1, 150])
+def test_keys_past_a_length_may_hold_anything(queries, dtype, device):
+    lengths = torch.tensor([0, 1, 127, 128, 131, 300], device=device)
+    query, key, value = operands(device, dtype, queries, 300, batch=6)
+    unused = torch.arange(300, device=device)[:, None] >= lengths.view(-1, 1, 1, 1)
+    spoiled = [tensor.detach().masked_fill(unused, math.nan).requires_grad_() for tensor in (key, value)]
+    clean = with_gradients(ridgeline.attention, [query, key, value], key_lengths=lengths)
+    results = with_gradients(ridgeline.attention, [query, *spoiled], key_lengths=lengths)
+    for result, expected in zip(results, clean, strict=True):
+        assert_accurate(result, expected)
+        assert not result[0].any()
+    assert not any(gradient.masked_select(unused).any() for gradient in results[2:])
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize(("queries", "keys"), [(3, 1), (200, 30), (40, 0)])
+def test_queries_that_see_no_key(queries, keys, dtype, device):
+    tensors = operands(device, dtype, queries, keys)
+    output, lse = ridgeline.attention(*tensors, enable_gqa=True, return_lse=True, **CACHED)
+    gradients = torch.autograd.grad(output.sum(), tensors)
+    blind = slice(0, queries - keys)
+    assert not output[:, :, blind].any() and not gradients[0][:, :, blind].any()
+    assert (lse[:, :, blind] == -math.inf).all() and lse[:, :, blind.stop :].isfinite().all()
+    assert all(gradient.isfinite().all() for gradient in gradients)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("queries", [2, 140])
+def test_a_nan_spoils_what_it_touches(queries, dtype, device):
+    query, key, value = (tensor.detach() for tensor in operands(device, dtype, queries, 600))
+    query[0, 0, 1, 5] = key[0, 1, 70, 3] = value[1, 0, 599, 9] = math.nan
+    query[1, 3, 0, 0] = math.inf
+    expected = torch.zeros(query.shape, dtype=torch.bool, device=device)
+    expected[0, 0, 1] = expected[0, 2:] = expected[1, :2, :, 9] = expected[1, 3, 0] = True
+    assert torch.equal(ridgeline.attention(query, key, value, enable_gqa=True).isnan(), expected)
+
+
+@pytest.mark.parametrize("queries", [1, 70])
+def test_sums_are_wider_than_float16(queries, device):
+    query, key = (torch.zeros(1, 2, length, 64, dtype=torch.float16, device=device) for length in (queries, 4096))
+    assert (ridgeline.attention(query, key, torch.full_like(key, 1000)) == 1000).all()
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("step", [-0.05, 0.05, 0.5])
+def test_scores_that_drift_along_the_keys(step, dtype, device):
+    """The peak rises in every tile, or never."""
+    query, key, value = (tensor.detach() for tensor in operands(device, dtype, 40, 900))
+    query[..., 0], key[..., 0] = 8, torch.arange(900, device=device) * step
+    fused = F.scaled_dot_product_attention(query, key.repeat_interleave(2, 1), value.repeat_interleave(2, 1))
+    truth = reference.attention(query.double(), key.double(), value.double(), enable_gqa=True)
+    assert_accurate(ridgeline.attention(query, key, value, enable_gqa=True), truth, fused)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_the_lowest_number_as_a_mask(dtype, device):
+    """As many models write theirs. A row that is all that number attends evenly, as in PyTorch."""
+    query, key, value = (tensor.detach() for tensor in operands(device, dtype, 40, 200))
+    mask = torch.zeros(40, 200, device=device)
+    mask[:, :150] = mask[7] = torch.finfo(torch.float32).min
+    truth = reference.attention(query.double(), key.double(), value.double(), mask, enable_gqa=True)
+    rounded = reference.attention(query, key, value, mask, enable_gqa=True)
+    assert_accurate(ridgeline.attention(query, key, value, mask, enable_gqa=True), truth, rounded)
+
+
+def test_a_mask_has_a_gradient(device):
+    tensors = [*operands(device, torch.float32, 5, 9), torch.zeros(5, 9, device=device, requires_grad=True)]
+    expected = with_gradients(F.scaled_dot_product_attention, tensors)
+    torch.testing.assert_close(with_gradients(ridgeline.attention, tensors), expected)
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_deterministic_mode_repeats_its_bits(dtype, device):
+    tensors = operands(device, dtype, 200, 900)
+    with deterministic():
+        first, second = (with_gradients(ridgeline.attention, tensors) for _ in range(2))
+    assert all(map(same_bits, first, second))
+
+
+def test_bits_do_not_depend_on_the_threads():
+    threads = torch.get_num_threads()
+    try:
+        for queries in (1, 150):
+            tensors, results = operands("cpu", torch.float32, queries, 1000, batch=1, key_heads=1), []
+            for count in (1, 3):
+                torch.set_num_threads(count)
+                results.append(with_gradients(ridgeline.attention, tensors, **CACHED))
+            assert all(map(same_bits, *results))
+    finally:
+        torch.set_num_threads(threads)
+
+
+def test_token_major_views_stay_token_major(device):
+    packed = torch.randn(2, 33, 3, 4, 16, device=device)
+    assert ridgeline.attention(*packed.permute(2, 0, 3, 1, 4)).transpose(1, 2).is_contiguous()
+
+
+@pytest.mark.cuda
+def test_128k_tokens_train_in_linear_memory():
+    tensors = operands("cuda", torch.bfloat16, 2**17, 2**17, batch=1, query_heads=1, key_heads=1)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    output, query_grad, _, _ = with_gradients(ridgeline.attention, tensors, is_causal=True)
+    assert torch.cuda.max_memory_allocated() - before < 10 * output.nbytes
+    last = tensors[0][:, :, -64:].detach().double().requires_grad_()
+    truth = reference.attention(last, tensors[1].double(), tensors[2].double(), **CACHED)
+    sent = Draw(None, None, 1).normal(*output.shape).bfloat16()[:, :, -64:].to(truth)
+    assert_accurate(output[:, :, -64:], truth)
+    fused = with_gradients(F.scaled_dot_product_attention, tensors, is_causal=True)[1]
+    assert_accurate(query_grad[:, :, -64:], torch.autograd.grad(truth, last, sent)[0], fused[:, :, -64:])
+
+
+@pytest.mark.cuda
+@pytest.mark.huge
+@pytest.mark.xdist_group("huge")
+@pytest.mark.parametrize("queries", [1, 32])
+def test_a_cache_of_over_four_billion_elements(queries):
+    if torch.cuda.get_device_properties(0).total_memory < 20 * 10**9:
+        pytest.skip("too little GPU memory")
+    query, cache = (torch.randn(65537, 1, n, 128, dtype=torch.bfloat16, device="cuda") for n in (queries, 512))
+    truth = reference.attention(query[-3:].double(), cache[-3:].double(), cache[-3:].double())
+    assert_accurate(ridgeline.attention(query, cache, cache)[-3:], truth)
+
+
+@pytest.mark.cuda
+def test_a_length_out_of_range_is_a_device_assertion():
+    script = (
+        "import torch, ridgeline; x = torch.ones(2, 1, 40, 8, device='cuda').half();"
+        "ridgeline.attention(x, x, x, key_lengths=torch.tensor([3, 41], device='cuda')).cpu()"
+    )
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
+    assert done.returncode != 0 and "key_lengths 41 is out of range" in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_module_loads_multihead_attention(bias, device):
+    theirs = torch.nn.MultiheadAttention(48, 3, dropout=0.5, bias=bias, batch_first=True, device=device).eval()
+    for parameter in theirs.parameters():
+        torch.nn.init.normal_(parameter, std=0.2)
+    ours = ridgeline.nn.SelfAttention(48, 3, dropout=0.5, bias=bias, is_causal=True, device=device).eval()
+    ours.load_state_dict(theirs.state_dict())
+    x, lengths = torch.randn(2, 21, 48, device=device), torch.tensor([21, 9], device=device)
+    later = torch.ones(21, 21, dtype=torch.bool, device=device).triu(1)
+    padding = torch.arange(21, device=device) >= lengths[:, None]
+    outputs = ours(x, key_lengths=lengths), theirs(x, x, x, padding, need_weights=False, attn_mask=later)[0]
+    torch.testing.assert_close(*outputs)
+    for output in outputs:
+        output.square().mean().backward()
+    torch.testing.assert_close(*({n: p.grad for n, p in module.named_parameters()} for module in (ours, theirs)))
+    assert not torch.allclose(ours.train()(x, key_lengths=lengths), outputs[0])
