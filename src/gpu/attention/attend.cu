@@ -10,7 +10,6 @@ namespace {
 // Up to here, warps that share each key among a group's heads beat half-empty tiles of one head.
 constexpr int kMostQueriesForWarps = 16;
 constexpr int kMostDecodedRows = 16;
-constexpr int kWidestWarpgroupBackward = 128;
 constexpr int kWidestInThreeParts = 128;
 
 bool runs_forwards(const Heads& heads) { return heads.batch_step >= 0 && heads.head_step >= 0 && heads.row_step >= 0; }
@@ -43,9 +42,8 @@ void attend(Device& device, const Attention& p) {
 }
 
 void attend_backward(Device& device, const Attention& p, const AttentionGradients& gradients) {
-  if (suits_tma(device, p) && p.dtype != RL_FLOAT32 && p.widest() <= kWidestWarpgroupBackward &&
-      !gradients.deterministic && runs_forwards(gradients.output) && runs_forwards(gradients.key) &&
-      runs_forwards(gradients.value))
+  if (suits_tma(device, p) && p.dtype != RL_FLOAT32 && !gradients.deterministic && runs_forwards(gradients.output) &&
+      runs_forwards(gradients.key) && runs_forwards(gradients.value))
     return attention::backward_by_warpgroups(device, p, gradients);
   attention::backward_by_warps(device, p, gradients);
 }

@@ -67,8 +67,8 @@ struct alignas(sm90::kSwizzleAlignment) Panels {
 
 // A warp sends its 16 rows of sums to global memory, through as many panels at a time as `staging` has.
 template <class T, int kWidth, int N>
-RL_FN void store_rows(const sm90::TensorMap& map, int batch, int head, int first_row, const float (&sums)[N],
-                      const float (&factors)[2], Panels<kWarpRows, kWidth>& staging) {
+RL_FN void store_rows(const sm90::TensorMap& map, int batch, int head, int first_row, int first_column,
+                      const float (&sums)[N], const float (&factors)[2], Panels<kWarpRows, kWidth>& staging) {
   RL_UNROLL
   for (int first = 0; first < 2 * N; first += kWidth) {
     if (sm90::elected()) sm90::wait_for_store_sources<0>();
@@ -86,7 +86,8 @@ RL_FN void store_rows(const sm90::TensorMap& map, int batch, int head, int first
     if (sm90::elected()) {
       RL_UNROLL
       for (int column = first; column < min(first + kWidth, 2 * N); column += kPanelWidth)
-        sm90::store_box(map, {batch, head, first_row, column}, staging.panel[(column - first) / kPanelWidth]);
+        sm90::store_box(map, {batch, head, first_row, first_column + column},
+                        staging.panel[(column - first) / kPanelWidth]);
       sm90::end_store_group();
     }
   }

@@ -1,4 +1,4 @@
-// The backward pass with TMA and wgmma. A block keeps 128 keys, 64 to a warpgroup, and walks over the queries of all
+// The backward pass with TMA and wgmma. A block keeps 64 keys for each warpgroup, and walks over the queries of all
 // the heads that see them. The keys' and values' gradients stay in registers; the queries' are added up in global
 // memory.
 #include "gpu/attention/mask_bits.cuh"
@@ -10,14 +10,19 @@ namespace {
 
 constexpr int kConsumerWarps = 8;
 constexpr int kThreads = kWarpgroup + kConsumerWarps * kWarp;
-constexpr int kKeys = kConsumerWarps * kWarpRows;
-constexpr int kStages = 3;
 
-// Each step makes one square of the queries' gradients in each warpgroup. Squares are summed in the order of the
-// registers that hold them, [warp, 8 columns, lane, 4], so that every access is whole.
+// Each step makes one or two squares of the queries' gradients in each warpgroup. Squares are summed in the order of
+// the registers that hold them, [warp, 8 columns, lane, 4], so that every access is whole.
 constexpr int kSquare = 64;
 constexpr int kWarpFloats = kWarpRows * kSquare;
-constexpr int kStepFloats = kConsumerWarps * kWarpFloats;
+
+// The sums of a wide head would not fit the registers. Both warpgroups then have the same keys, and half the columns.
+template <int kHead>
+struct Tiling {
+  static constexpr bool kWide = kHead > 2 * kSquare;
+  static constexpr int kKeys = (kWide ? 1 : 2) * kProductRows;
+  static constexpr int kQueries = (kHead == kSquare ? 2 : 1) * kSquare;
+};
 
 // With too few keys to fill the GPU, several blocks take a share of their queries each, and a last kernel adds up.
 struct KeySums {
@@ -47,16 +52,16 @@ struct BackwardPlan {
 
 template <class T, int kHead, bool kPlain>
 class BackwardBlock {
-  static constexpr int kQueries = kStepFloats / kHead;
-  static constexpr int kQuerySteps = kQueries / sm90::kProductDepth;
+  static constexpr bool kWide = Tiling<kHead>::kWide;
+  static constexpr int kKeys = Tiling<kHead>::kKeys, kQueries = Tiling<kHead>::kQueries;
+  static constexpr int kStages = kWide ? 2 : 3;
   using Keys = Panels<kKeys, kHead>;
   using Queries = Panels<kQueries, kHead>;
   using Staging = Panels<kWarpRows, kPanelWidth>;
 
   Keys keys_, values_;
   Queries queries_[kStages], output_grads_[kStages];
-  Panels<kKeys, kQueries> score_grads_[2];
-  Staging staging_[kConsumerWarps];
+  Panels<kConsumerWarps * kWarpRows, kQueries> score_grads_[2];
   float lse_[kStages][kQueries], mean_grads_[kStages][kQueries];
   sm90::Barrier full_[kStages];
   sm90::Barrier landed_, keys_ready_;
@@ -152,22 +157,25 @@ class BackwardBlock {
   // The queries' gradients need both warpgroups' score gradients. They are made a step late, so that the two need not
   // keep in step, and one's exponentials run beside the other's products.
   RL_FN void consume(const BackwardPlan& plan) {
+    constexpr int kQuerySteps = kQueries / sm90::kProductDepth;
+    constexpr int kColumns = kWide ? kHead / 2 : kHead, kSquares = kWide ? 2 : 1;
     const Attention& p = plan.p;
     const int warp = sm90::warp_index() - 4;
     const int group = warp / 4;
     const bool leads = lane_index() == 0;
     Walk walk(plan);
-    const int first_row = walk.first_key + warp * kWarpRows;
+    const int first_row = walk.first_key + warp * kWarpRows % kKeys;
+    const int first_column = kWide ? group * kColumns : 0;
     // The steps that start here have nothing to hide from this warp.
     const Interval open{
         first_row + kWarpRows - 1 - walk.band.latest,
         first_row + kWarpRows > walk.band.keys ? INT_MIN : first_row - walk.band.earliest - kQueries + 2};
     const float rate = p.scale * kLog2e;
-    float key_sums[kHead / 2] = {}, value_sums[kHead / 2] = {};
+    float key_sums[kColumns / 2] = {}, value_sums[kColumns / 2] = {};
     float* square_sums = nullptr;
 
     const auto start_scores = [&](float(&sums)[kQueries / 2], const Keys& own, const Queries& walked) {
-      const ByDepth left = own.across(group * kProductRows), right = walked.across();
+      const ByDepth left = own.across(group * kProductRows % kKeys), right = walked.across();
       sm90::begin_products();
       RL_UNROLL
       for (int step = 0; step < kHead / sm90::kProductDepth; ++step)
@@ -175,26 +183,29 @@ class BackwardBlock {
                               step > 0);
       sm90::end_product_group();
     };
-    const auto start_sums = [&](float(&sums)[kHead / 2], uint32_t(&weights)[kQuerySteps][4], const Queries& walked) {
+    const auto start_sums = [&](float(&sums)[kColumns / 2], uint32_t(&weights)[kQuerySteps][4], const Queries& walked) {
       sm90::begin_products(sums, weights);
       RL_UNROLL
       for (int step = 0; step < kQuerySteps; ++step)
-        sm90::multiply_add<T>(sums, weights[step], walked.down().step(step));
+        sm90::multiply_add<T>(sums, weights[step], walked.down(first_column / kPanelWidth).step(step));
       sm90::end_product_group();
     };
-    const auto start_square = [&](float(&square)[kSquare / 2], int of_step) {
-      const ByOuter left = score_grads_[of_step & 1].down(kQueries == kSquare ? 0 : group);
-      const ByOuter right = keys_.down(kHead == kSquare ? 0 : group);
+    const auto start_square = [&](float(&square)[kSquare / 2], int of_step, int number) {
+      const ByOuter left = score_grads_[of_step & 1]
+                               .down(kQueries == kSquare ? 0 : group)
+                               .plus_bytes(kWide ? group * kKeys * kSwizzleBytes : 0);
+      const ByOuter right = keys_.down(kHead == kSquare ? 0 : group * kSquares + number);
       sm90::begin_products();
       RL_UNROLL
       for (int step = 0; step < kKeys / sm90::kProductDepth; ++step)
         sm90::multiply_add<T>(square, left.step(step), right.step(step), step > 0);
       sm90::end_product_group();
     };
-    const auto add_square = [&](const float(&square)[kSquare / 2]) {
+    const auto add_square = [&](const float(&square)[kSquare / 2], int number) {
       RL_UNROLL
       for (int i = 0; i < kSquare / 2; i += 4)
-        sm90::add_to_global(square_sums + i * kWarp, {square[i], square[i + 1], square[i + 2], square[i + 3]});
+        sm90::add_to_global(square_sums + number * kSquare * kSquare + i * kWarp,
+                            {square[i], square[i + 1], square[i + 2], square[i + 3]});
     };
     const auto of_column = [](const float* numbers, int i) {
       const float2 pair = *reinterpret_cast<const float2*>(numbers + lane_column() + i / 4 * 8);
@@ -239,7 +250,7 @@ class BackwardBlock {
       narrow_rows<T>(grads, score_grads);
 
       if (step > 0) score_grads_ready_.wait((step - 1) & 1);
-      start_square(square, step - 1);  // of nothing at first, and then dropped
+      start_square(square, step - 1, 0);  // of nothing at first, and then dropped
       RL_UNROLL
       for (int j = 0; j < kQuerySteps; ++j)
         sm90::store_fragments(score_grads_[step & 1].square(warp * kWarpRows, j), score_grads[j][0], score_grads[j][1],
@@ -249,36 +260,46 @@ class BackwardBlock {
       sm90::publish_shared_writes();
 
       sm90::wait_for_products<2>(square);
+      if constexpr (kWide) {
+        if (step > 0) add_square(square, 0);
+        start_square(square, step - 1, 1);
+        sm90::wait_for_products<0>(square);
+      }
       __syncwarp();
       if (leads) score_grads_ready_.arrive();
-      if (step > 0) add_square(square);
+      if (step > 0) add_square(square, kSquares - 1);
       square_sums = plan.statistics.sums +
-                    plan.statistics.index(p, walk.batch, walk.head(p), walk.first_query) * kHead + warp * kWarpFloats +
-                    4 * lane_index();
+                    plan.statistics.index(p, walk.batch, walk.head(p), walk.first_query) * kHead +
+                    group * kSquares * kSquare * kSquare + warp % 4 * kWarpFloats + 4 * lane_index();
       sm90::wait_for_products<0>(key_sums, value_sums, weights, score_grads);
       if (step + kStages < walk.steps) freed(at.stage).arrive();
     }
     if (walk.steps > 0) {
       float square[kSquare / 2];
       score_grads_ready_.wait((walk.steps - 1) & 1);
-      start_square(square, walk.steps - 1);
-      sm90::wait_for_products<0>(square);
-      add_square(square);
+      RL_UNROLL
+      for (int number = 0; number < kSquares; ++number) {
+        start_square(square, walk.steps - 1, number);
+        sm90::wait_for_products<0>(square);
+        add_square(square, number);
+      }
     }
     if (plan.key_sums.shares > 1) {
       RL_UNROLL
       for (int half = 0; half < 2; ++half) {
         const int key = first_row + lane_row(half);
         if (key >= p.keys) continue;
-        float* to =
-            plan.key_sums.of(p, int64_t{walk.batch} * p.key_heads + walk.key_head, key, kHead) + walk.share * kHead;
-        write_row(key_sums, half, p.scale, to, kHead);
-        write_row(value_sums, half, p.kept_scale, to + plan.key_sums.shares * kHead, kHead);
+        float* to = plan.key_sums.of(p, int64_t{walk.batch} * p.key_heads + walk.key_head, key, kHead) +
+                    walk.share * kHead + first_column;
+        write_row(key_sums, half, p.scale, to, kColumns);
+        write_row(value_sums, half, p.kept_scale, to + plan.key_sums.shares * kHead, kColumns);
       }
     } else if (first_row < p.keys) {
-      store_rows<T>(plan.key_grad, walk.batch, walk.key_head, first_row, key_sums, {p.scale, p.scale}, staging_[warp]);
-      store_rows<T>(plan.value_grad, walk.batch, walk.key_head, first_row, value_sums, {p.kept_scale, p.kept_scale},
-                    staging_[warp]);
+      Staging& staging = reinterpret_cast<Staging*>(&score_grads_[walk.steps & 1])[warp];  // the buffer not read last
+      store_rows<T>(plan.key_grad, walk.batch, walk.key_head, first_row, first_column, key_sums, {p.scale, p.scale},
+                    staging);
+      store_rows<T>(plan.value_grad, walk.batch, walk.key_head, first_row, first_column, value_sums,
+                    {p.kept_scale, p.kept_scale}, staging);
     }
     if (sm90::elected()) sm90::wait_for_store_sources<0>();
   }
@@ -339,7 +360,7 @@ template <class T, int kHead, bool kPlain>
 void launch(Device& device, const Attention& p, const AttentionGradients& gradients) {
   using Block = BackwardBlock<T, kHead, kPlain>;
   static_assert(sizeof(Block) <= kSharedCapacity);
-  constexpr int kQueries = kStepFloats / kHead;
+  constexpr int kKeys = Tiling<kHead>::kKeys, kQueries = Tiling<kHead>::kQueries;
   const auto of_queries = [&](const Heads& view) {
     return map_of_heads(view, p.dtype, p.batches, p.heads, p.queries, kQueries);
   };
@@ -384,7 +405,8 @@ void launch(Device& device, const Attention& p, const AttentionGradients& gradie
 void backward_by_warpgroups(Device& device, const Attention& p, const AttentionGradients& gradients) {
   with_half_type(p.dtype, [&]<class T>() {
     if (p.widest() <= 64) return (p.is_plain() ? launch<T, 64, true> : launch<T, 64, false>)(device, p, gradients);
-    (p.is_plain() ? launch<T, 128, true> : launch<T, 128, false>)(device, p, gradients);
+    if (p.widest() <= 128) return (p.is_plain() ? launch<T, 128, true> : launch<T, 128, false>)(device, p, gradients);
+    (p.is_plain() ? launch<T, 256, true> : launch<T, 256, false>)(device, p, gradients);
   });
 }
 

@@ -306,7 +306,7 @@ class ForwardBlock {
       done_softmax.finish(kPlain ? p.scale : 1);
       const auto& [upper, lower] = done_softmax.rows;
       if (kParts == 1 && plan.splits.count == 1) {
-        store_rows<T>(plan.output, done.batch, done.head, done.first_query, result,
+        store_rows<T>(plan.output, done.batch, done.head, done.first_query, 0, result,
                       {upper.normalizer() * p.kept_scale, lower.normalizer() * p.kept_scale},
                       staging_[warp % kStagings]);
       } else {
