@@ -38,6 +38,7 @@ def distance(result: Tensor, exact: Tensor) -> Distance:
         result, exact = result.values(), exact.values()
     if exact.numel() == 0:
         return EXACT
+    result, exact = result.detach(), exact.detach()
     size = float(torch.linalg.vector_norm(exact))
     if not math.isfinite(size):
         agreed = (result.isnan() & exact.isnan()) | (exact.isinf() & (result == exact))
