@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <optional>
 
 #include "cpu/lanes.h"
 
@@ -78,10 +79,16 @@ struct Tile {
   }
 
   // Adds the dot products of row r of `a` and row c of `b`, spread over the lanes: sum_of_lanes() finishes one.
+  // Meanwhile, what lies `ahead` elements further in `b` is fetched into L2.
   template <class A, class B>
-  [[gnu::always_inline]] void add_dots(const A* const (&a)[kRows], const B* const (&b)[kColumns], int64_t inner) {
+  [[gnu::always_inline]] void add_dots(const A* const (&a)[kRows], const B* const (&b)[kColumns], int64_t inner,
+                                       std::optional<int64_t> ahead = {}) {
     each_vector(0, inner, [&](int64_t at, auto count) {
-      add_outer([&](int r) { return read(a[r] + at, count); }, [&](int c) { return read(b[c] + at, count); });
+      const auto of_column = [&](int c) {
+        if (ahead) __builtin_prefetch(b[c] + at + *ahead, 0, 2);
+        return read(b[c] + at, count);
+      };
+      add_outer([&](int r) { return read(a[r] + at, count); }, of_column);
     });
   }
 };

@@ -54,6 +54,13 @@ RL_FN void load_fragments(uint32_t (&to)[4], unsigned row_address) {
                  : "memory");
 }
 
+// 16 bytes of global memory that go straight into fragments. They take no room in L1, and L2 fetches 256 around them.
+RL_FN void load_past_l1(const void* from, uint32_t (&to)[4]) {
+  asm volatile("ld.global.L1::no_allocate.L2::256B.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "l"(from));
+}
+
 // In bf16 over 8 columns.
 RL_FN void multiply_add(float (&sums)[4], uint32_t a0, uint32_t a1, uint32_t b) {
   asm("mma.sync.aligned.m16n8k8.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"

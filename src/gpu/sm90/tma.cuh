@@ -1,5 +1,6 @@
 // The copy engine (TMA): it moves boxes of a tensor between global and shared memory. Where a box sticks out of the
-// tensor, loads give zeros and stores are dropped. Boxes and coordinates are in the tensor's order, innermost last.
+// tensor, loads give zeros and stores are dropped; but each missing row slows a load by some 25 cycles. Boxes and
+// coordinates are in the tensor's order, innermost last.
 #pragma once
 
 #include <cuda.h>
@@ -121,6 +122,11 @@ RL_FN void load_bytes(void* to, const void* from, int bytes, Barrier& full) {
                    shared_address(to)),
                "l"(from), "r"(bytes), "r"(full.address())
                : "memory");
+}
+
+// The same into L2 only.
+RL_FN void prefetch_bytes(const void* from, int bytes) {
+  RL_SM90A_ASM("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
 }
 
 RL_FN void end_store_group() { RL_SM90A_ASM("cp.async.bulk.commit_group;" ::: "memory"); }
