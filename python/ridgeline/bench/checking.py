@@ -90,8 +90,8 @@ def worst(verdicts: Iterable[Verdict]) -> Verdict:
 class Float64Judge:
     """Runs `definition` in float64 for the answer, and in the sample's own dtypes for the tolerance."""
 
-    def __init__(self, definition: Function, sample: Sample) -> None:
-        self._exact = sample.in_float64().run(definition)
+    def __init__(self, definition: Function, sample: Sample, frugal: Function | None = None) -> None:
+        self._exact = sample.in_float64().run(frugal or definition)
         baseline = sample.run(definition)
         self._dtypes = [tensor.dtype for tensor in baseline]
         self._allowed = [

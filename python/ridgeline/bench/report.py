@@ -25,7 +25,8 @@ def _ratio(ratio: float | None) -> str:
 def _outcome(outcome: Outcome | None) -> str:
     if outcome is None:
         return ""
-    return _time(outcome.us) if outcome.status == "ok" else outcome.status
+    memory = f" ({outcome.peak_bytes / 2**30:.2f} GiB)" if outcome.peak_bytes else ""
+    return _time(outcome.us) + memory if outcome.status == "ok" else outcome.status
 
 
 def _over_floor(result: Result) -> str:

@@ -30,6 +30,8 @@ class Outcome:
     detail: str | None = None
     error: float | None = None
     us: float | None = None
+    peak_bytes: int | None = None
+    """The most memory that a call holds at once, its results included and its inputs not."""
 
 
 @dataclass

@@ -12,6 +12,7 @@ from ridgeline.bench.results import OURS, Machine, Outcome, Result
 from ridgeline.bench.workload import Function, Sample, Tensors, Workload
 
 _PEER_SLACK = 4.0  # peers never promised our accuracy
+_FLOOR = "floor"
 
 
 def _failure(error: Exception) -> Outcome:
@@ -32,7 +33,7 @@ def _check(workload: Workload, sample: Sample, rivals: Mapping[str, Function], r
         result.outcomes[OURS] = Outcome("wrong", "an input was overwritten")
         return set()
     check = workload.check
-    float64 = None if check else Float64Judge(workload.eager, sample)
+    float64 = None if check else Float64Judge(workload.eager, sample, workload.frugal)
 
     def judge(results: Tensors, slack: float) -> Outcome:
         if check:
@@ -53,6 +54,13 @@ def _check(workload: Workload, sample: Sample, rivals: Mapping[str, Function], r
         except Exception as error:
             result.outcomes[name] = _failure(error)
     return overwriting
+
+
+def _peak_bytes(sample: Sample, function: Function) -> int:
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    sample.run(function)
+    return torch.cuda.max_memory_allocated() - before
 
 
 def _check_and_time(case: Case, device: torch.device, peer_names: Sequence[str], result: Result) -> None:
@@ -77,8 +85,14 @@ def _check_and_time(case: Case, device: torch.device, peer_names: Sequence[str],
                 bursts[name] = timing.burst_for(call(name, function), device, result.bytes)
             except Exception as error:
                 result.outcomes[name] = _failure(error)
-    for name, us in timing.medians(bursts).items():
-        result.outcomes[name].us = round(us, 3)
+    if workload.floor:
+        bursts[_FLOOR] = timing.burst_for(workload.floor(case.train), device, result.bytes)
+    times = {name: round(us, 3) for name, us in timing.medians(bursts).items()}
+    result.floor_us = times.pop(_FLOOR, None)
+    for name, us in times.items():
+        result.outcomes[name].us = us
+        if workload.reports_memory and device.type == "cuda":
+            result.outcomes[name].peak_bytes = _peak_bytes(sample.duplicate(), rivals.get(name, workload.ours))
 
     if timing.uses_graph(device, result.bytes):
         plain = {OURS: workload.ours, "eager": workload.eager}
@@ -97,7 +111,7 @@ def run_case(case: Case, device: torch.device, machine: Machine, peer_names: Seq
         _check_and_time(case, device, peer_names, result)
     except Exception as error:
         result.outcomes[OURS] = _failure(error)
-    if result.bytes:
+    if result.bytes and result.floor_us is None:
         result.floor_us = round(result.bytes / machine.copy_gb_per_s / 1e3, 3)
     needed = [name for name in case.operator.peers if name in PYTORCH]
     result.judge(all(name in result.outcomes and result.outcomes[name].us for name in needed))

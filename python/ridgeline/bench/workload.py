@@ -97,6 +97,12 @@ class Workload:
     """Judges the result of `Sample.run`, where comparing it with `eager` in float64 will not do."""
     peer_check: Callable[[Sample, Tensors], "Verdict"] | None = None
     """Takes the place of `check` for the peers."""
+    frugal: Function | None = None
+    """Takes the place of `eager` on float64 inputs, where that would run out of memory."""
+    floor: Callable[[bool], Callable[[], object]] | None = None
+    """Where arithmetic sets the floor: given whether the case trains, makes the call whose time is the floor."""
+    reports_memory: bool = False
+    """Whether each contender's peak memory on a GPU is measured too."""
 
     def sample(self, train: bool) -> Sample:
         if not train:
