@@ -7,6 +7,9 @@ set(RIDGELINE_CUDA_ARCHITECTURES "" CACHE STRING "Such as 80;90a. Empty for the 
 set(RIDGELINE_CPU_BACKENDS "" CACHE STRING "Such as avx2. Empty for every instruction set of this processor family")
 set(RIDGELINE_FAMILIES "*" CACHE STRING "The files of src/*/ops/ to build, such as softmax;rope, to work on them faster")
 
+if("linear_gelu" IN_LIST RIDGELINE_FAMILIES)
+  list(APPEND RIDGELINE_FAMILIES bias)  # its backward pass calls that family's
+endif()
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()

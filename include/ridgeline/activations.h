@@ -36,8 +36,8 @@ RL_API rl_status rl_geglu_backward(const rl_context* context, const rl_tensor* o
 RL_API rl_status rl_bias_add(const rl_context* context, const rl_tensor* input, const rl_tensor* bias, int32_t dim,
                              rl_activation activation, const rl_tensor* output);
 
-/* `bias_grad` may be null. With RL_IDENTITY the input's gradient is `output_grad` itself, and `input`, `bias` and
- * `input_grad` must be null. */
+/* `bias_grad` may be null, and so may `bias` if `input` includes it. With RL_IDENTITY the input's gradient is
+ * `output_grad` itself, and `input`, `bias` and `input_grad` must be null. */
 RL_API rl_status rl_bias_add_backward(const rl_context* context, const rl_tensor* output_grad, const rl_tensor* input,
                                       const rl_tensor* bias, int32_t dim, rl_activation activation,
                                       const rl_tensor* input_grad, const rl_tensor* bias_grad);

@@ -8,6 +8,7 @@
 #include "ridgeline/dropout.h"
 #include "ridgeline/group_norm.h"
 #include "ridgeline/hyper_connections.h"
+#include "ridgeline/linear.h"
 #include "ridgeline/losses.h"
 #include "ridgeline/mx.h"
 #include "ridgeline/norms.h"

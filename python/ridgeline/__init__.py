@@ -11,6 +11,8 @@ from ridgeline.ops.dropout import *
 from ridgeline.ops.gated import *
 from ridgeline.ops.group_norm import *
 from ridgeline.ops.hyper_connections import *
+from ridgeline.ops.linear import *
+from ridgeline.ops.linear_loss import *
 from ridgeline.ops.losses import *
 from ridgeline.ops.mx import *
 from ridgeline.ops.mx_fused import *

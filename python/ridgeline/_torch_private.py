@@ -28,6 +28,7 @@ STRIDED_ALLOCATION = (
 
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 increment_versions = torch._C._increment_version
+cpu_multiplies_bfloat16: Callable[[], bool] = torch.cpu._is_avx512_bf16_supported
 
 
 def is_transforming() -> bool:

@@ -100,9 +100,10 @@ void bias_add_backward(auto& device, Tensor output_grad, Tensor input, Tensor bi
                 {input_grad.optional("input_grad"), bias_grad.optional("bias_grad")});
   dim = check_bias(output_grad, dim, activation, {&bias, &bias_grad});
   const bool activated = activation != RL_IDENTITY;
-  for (const Tensor* tensor : {&input, &bias, &input_grad})
+  for (const Tensor* tensor : {&input, &input_grad})
     require(tensor->present == activated, tensor->name, activated ? " must not be null" : " must be null",
             " with activation ", activation);
+  require(activated || !bias, "bias must be null with activation ", activation);
   check_like(input, output_grad);
   check_like(input_grad, output_grad);
 

@@ -155,10 +155,11 @@ class Problem:
         return differentiate(function, on_device(self.arguments, device), self.differentiated, self.packed_incoming)
 
     def pytorch(self, device):
-        """PyTorch's results in the case's dtypes. It has no operators for mixed ones, so there it is the definition."""
+        """PyTorch's results in the case's dtypes. It mixes them only in products; elsewhere it is the definition."""
         if device not in self._pytorch:
             mixed = len({t.dtype for t in tensors_in(self.arguments).values() if t.is_floating_point()}) > 1
-            function = self.reference if mixed or self.operator.pytorch is None else self.operator.pytorch
+            lacking = self.operator.pytorch is None or (mixed and not self.operator.autocast_narrows)
+            function = self.reference if lacking else self.operator.pytorch
             results = self.run(function, "cpu" if self.operator.random else device)
             self._pytorch[device] = {name: result.cpu() for name, result in results.items()}
         return self._pytorch[device]

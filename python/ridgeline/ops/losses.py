@@ -12,9 +12,9 @@ from ridgeline.ops._common import autocasts_like, choose, empty_like, vjp
 
 __all__ = ["cross_entropy"]
 
-_REDUCTIONS = {"none": 0, "mean": 1, "sum": 2}  # rl_reduction
-_REDUCTION_NAMES = tuple(_REDUCTIONS)
-_UNREDUCED = _REDUCTIONS["none"]
+REDUCTIONS = {"none": 0, "mean": 1, "sum": 2}  # rl_reduction
+REDUCTION_NAMES = tuple(REDUCTIONS)
+_UNREDUCED = REDUCTIONS["none"]
 _autocast_widens = autocasts_like("nll_loss")
 
 
@@ -31,7 +31,7 @@ def cross_entropy(
     """PyTorch's cross-entropy; `softcap` first turns a logit x into softcap * tanh(x / softcap)."""
     if softcap is not None and not softcap > 0:
         raise ArgumentError(f"cross_entropy: softcap must be positive, got {softcap}")
-    code = choose("cross_entropy", "reduction", reduction, _REDUCTIONS)
+    code = choose("cross_entropy", "reduction", reduction, REDUCTIONS)
     dtype = torch.float32 if _autocast_widens(input) else input.dtype
     if target.dtype == torch.uint8:
         target = target.long()
@@ -60,7 +60,7 @@ def _reference(
         target,
         weight,
         ignore_index=ignore_index,
-        reduction=_REDUCTION_NAMES[reduction],
+        reduction=REDUCTION_NAMES[reduction],
         label_smoothing=label_smoothing,
         softcap=softcap or None,
     )

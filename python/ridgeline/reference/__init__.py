@@ -8,6 +8,7 @@ against them.
 from ridgeline.reference.activations import bias_add, geglu, gelu, silu, swiglu
 from ridgeline.reference.attentions import attention, self_attention
 from ridgeline.reference.hyper_connections import mhc_head, mhc_post, mhc_pre, norm_fn
+from ridgeline.reference.linear import linear_cross_entropy, linear_gelu
 from ridgeline.reference.losses import cross_entropy
 from ridgeline.reference.mx import mx_dequantize, mx_fake_quantize, mx_quantize, rms_norm_mx, swiglu_mx
 from ridgeline.reference.norms import add_rms_norm, group_norm, layer_norm, rms_norm
@@ -28,6 +29,8 @@ __all__ = [
     "gelu",
     "group_norm",
     "layer_norm",
+    "linear_cross_entropy",
+    "linear_gelu",
     "log_softmax",
     "mhc_head",
     "mhc_post",

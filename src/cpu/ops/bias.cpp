@@ -4,3 +4,6 @@
 
 RL_IMPLEMENT(rl::cpu::Device, bias_add);
 RL_IMPLEMENT(rl::cpu::Device, bias_add_backward);
+
+// For linear_gelu.
+template void rl::bias_add_backward(rl::cpu::Device&, Tensor, Tensor, Tensor, int32_t, rl_activation, Tensor, Tensor);

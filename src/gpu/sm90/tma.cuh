@@ -38,8 +38,9 @@ inline bool is_mappable(const Tensor& tensor) {
   return true;
 }
 
-// For a float tensor. Each side of the box is at most 256.
-inline TensorMap map_of(const Tensor& tensor, std::initializer_list<int> box, bool swizzled = true) {
+// For a float tensor. Each side of the box is at most 256. L2 fetches `around` each access.
+inline TensorMap map_of(const Tensor& tensor, std::initializer_list<int> box, bool swizzled = true,
+                        CUtensorMapL2promotion around = CU_TENSOR_MAP_L2_PROMOTION_L2_256B) {
   static const auto encode = [] {
     void* function = nullptr;
     check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
@@ -58,8 +59,8 @@ inline TensorMap map_of(const Tensor& tensor, std::initializer_list<int> box, bo
   TensorMap map;
   const auto attempt = [&] {
     return encode(&map, type, tensor.rank, tensor.data, sizes, strides + 1, sides, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                  swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
-                  CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                  swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE, around,
+                  CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
   CUresult status = attempt();
   if (status == CUDA_ERROR_INVALID_CONTEXT) {  // a thread has none until its first launch

@@ -1,0 +1,34 @@
+/* Linear layers. `input` is [..., K], `weight` is [N, K] in the input's dtype, and results are [..., N]. `bias` and its
+ * gradient are [N] in any float dtype, or null. Sums are kept in float32. No result may share memory with an operand.
+ * Operands that the tensor cores cannot read where they lie may be copied to scratch memory. */
+#ifndef RIDGELINE_LINEAR_H
+#define RIDGELINE_LINEAR_H
+
+#include "ridgeline/core.h"
+
+/* output = gelu(input . weight^T + bias). `pre_activation` is null, or receives the argument of gelu. */
+RL_API rl_status rl_linear_gelu(const rl_context* context, const rl_tensor* input, const rl_tensor* weight,
+                                const rl_tensor* bias, bool tanh_form, const rl_tensor* output,
+                                const rl_tensor* pre_activation);
+
+/* `pre_activation` is what the forward call wrote. Each of the three gradients may be null. */
+RL_API rl_status rl_linear_gelu_backward(const rl_context* context, const rl_tensor* output_grad,
+                                         const rl_tensor* input, const rl_tensor* weight,
+                                         const rl_tensor* pre_activation, bool tanh_form, const rl_tensor* input_grad,
+                                         const rl_tensor* weight_grad, const rl_tensor* bias_grad);
+
+/* output = input . weight^T + bias, in the input's dtype or in float32. With `accumulate` that is added to `output`,
+ * which must then be float32.
+ * Each limit is null, or an int64 of rank 0 that is read on the device and rounded up to a multiple of 64. The rows
+ * from `row_limit` on are left as they are, and the sum over K stops at `depth_limit`. The work beyond them takes no
+ * time. */
+RL_API rl_status rl_linear(const rl_context* context, const rl_tensor* input, const rl_tensor* weight,
+                           const rl_tensor* bias, const rl_tensor* row_limit, const rl_tensor* depth_limit,
+                           bool accumulate, const rl_tensor* output);
+
+/* output = sums * factor, rounded to any float dtype: the last step for gradients that rl_linear has accumulated.
+ * `sums` is float32, and so is `factor`, which has rank 0. */
+RL_API rl_status rl_linear_scale_sums(const rl_context* context, const rl_tensor* sums, const rl_tensor* factor,
+                                      const rl_tensor* output);
+
+#endif

@@ -1,0 +1,94 @@
+"""A linear layer with GELU."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ridgeline._dispatch import Grads, Native, Needs, kernel, needs_grad
+from ridgeline._library import ArgumentError
+from ridgeline.ops._common import ACTIVATIONS, APPROXIMATIONS, TANH_FORMS, choose, empty_like, vjp
+from ridgeline.ops._products import for_product, multiply_in_pytorch, pytorch_is_faster
+
+__all__ = ["linear_gelu"]
+
+_ACTIVATION_OF_FORM = (ACTIVATIONS["gelu"], ACTIVATIONS["gelu_tanh"])
+
+
+def linear_gelu(input: Tensor, weight: Tensor, bias: Tensor | None = None, approximate: str = "none") -> Tensor:
+    """gelu(linear(input, weight, bias), approximate). `weight` is [N, K] in the input's dtype."""
+    tanh_form = choose("linear_gelu", "approximate", approximate, TANH_FORMS)
+    input, weight = for_product(input, weight)
+    return _linear_gelu.run(input, weight, bias, tanh_form, needs_grad(input, weight, bias))[0]
+
+
+def _reference(reference: Any, input: Tensor, weight: Tensor, bias: Any, tanh_form: bool, *_: bool) -> tuple[Any, None]:
+    return reference.linear_gelu(input, weight, bias, APPROXIMATIONS[tanh_form]), None
+
+
+@kernel(_reference)
+def _linear_gelu(
+    native: Native, input: Tensor, weight: Tensor, bias: Tensor | None, tanh_form: bool, trains: bool
+) -> tuple[Tensor, Tensor | None]:
+    if weight.dim() != 2:
+        raise ArgumentError(f"linear_gelu: weight has shape {list(weight.shape)}, but must be [N, K]")
+    output = input.new_empty((*input.shape[:-1], weight.shape[0]))
+    pre_activation = empty_like(output) if trains else None
+    if pytorch_is_faster(input, weight) and _fit_together(input, weight, bias):
+        linear = output if pre_activation is None else pre_activation
+        multiply_in_pytorch(_as_rows(input), weight, bias, _as_rows(linear))
+        native.gelu(linear, tanh_form, output)
+    else:
+        native.linear_gelu(input, weight, bias, tanh_form, output, pre_activation)
+    return output, pre_activation
+
+
+def _fit_together(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """If not, the library says why."""
+    if (weight.dtype, weight.device, weight.shape[1]) != (input.dtype, input.device, input.shape[-1]):
+        return False
+    return bias is None or (bias.is_floating_point() and (bias.device, bias.shape) == (input.device, weight.shape[:1]))
+
+
+def _backward_reference(
+    reference: Any, grad: Tensor, input: Tensor, weight: Tensor, bias: Any, _: Tensor, tanh_form: bool, *needs: bool
+) -> Grads:
+    return vjp(lambda *tensors: _reference(reference, *tensors[:3], tanh_form)[0], grad, input, weight, bias)
+
+
+@kernel(_backward_reference)
+def _linear_gelu_backward(
+    native: Native,
+    grad: Tensor,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    pre_activation: Tensor,
+    tanh_form: bool,
+    needs_input: bool,
+    needs_weight: bool,
+    needs_bias: bool,
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    linear_grad = empty_like(pre_activation)
+    bias_grad = empty_like(bias) if needs_bias and bias is not None else None
+    native.bias_add_backward(grad, pre_activation, None, -1, _ACTIVATION_OF_FORM[tanh_form], linear_grad, bias_grad)
+    rows = _as_rows(linear_grad)
+    input_grad = input.new_empty(input.shape) if needs_input else None
+    weight_grad = weight.new_empty(weight.shape) if needs_weight else None
+    # With out=, autocast leaves a product alone.
+    if input_grad is not None:
+        torch.mm(rows, weight, out=_as_rows(input_grad))
+    if weight_grad is not None:
+        torch.mm(rows.t(), _as_rows(input), out=weight_grad)
+    return input_grad, weight_grad, bias_grad
+
+
+def _as_rows(tensor: Tensor) -> Tensor:
+    return tensor.flatten(0, -2) if tensor.dim() > 1 else tensor[None]
+
+
+@_linear_gelu.backward(lambda results, input, weight, bias, form, _: ((input, weight, bias, results[1]), (form,)))
+def _linear_gelu_gradients(needs: Needs, grad: Tensor | None, _: Tensor | None, *kept: Any) -> Grads:
+    if grad is None:
+        return None, None, None
+    return _linear_gelu_backward.run(grad, *kept, *needs[:3])

@@ -1,0 +1,241 @@
+// A task is some rows of one panel of columns. Its sums gather in cache, and leave it through GELU.
+#include "cpu/linear_gelu/product.h"
+
+#include "cpu/bundle.h"
+#include "cpu/copy_tile.h"
+#include "cpu/tiles.h"
+#include "math/activations.h"
+
+namespace rl::cpu {
+namespace {
+
+constexpr int64_t kPanel = 64;
+constexpr int64_t kTaskRows = int64_t{128} * kTileRows;
+constexpr int64_t kBandRows = int64_t{8} * kTileRows;  // that are finished together, in L1
+constexpr int64_t kSlab = 1024;                        // of the depth: a packed panel stays in L2
+constexpr int64_t kRun = 256;      // terms that are added one after another, which bounds their rounding error
+constexpr int64_t kDotRun = 4096;  // the same for sums that are spread over the lanes
+
+static_assert(kBandRows % kLanes == 0);
+
+enum Slot : uint8_t { kSums, kPacked, kWidened, kGathered };
+
+Matrix transposed(const Matrix& matrix) { return {matrix.data, matrix.column_step, matrix.row_step, matrix.dtype}; }
+
+bool is_transposed(const Matrix& matrix) {
+  return matrix.row_step == size_of(matrix.dtype) && matrix.column_step != matrix.row_step;
+}
+
+// A block of a matrix as dense rows in its own dtype, where it lies if it can.
+template <class T>
+Panel<T> dense(const Matrix& matrix, int64_t row, int64_t column, int64_t rows, int64_t columns) {
+  constexpr int64_t kSize = sizeof(T);
+  if (matrix.column_step == kSize) return {reinterpret_cast<T*>(matrix.at(row, column)), matrix.row_step / kSize};
+  std::byte* to = Scratch::of_this_thread().take(kGathered, rows * columns * kSize);
+  copy_tile({matrix.at(row, column), matrix.row_step, matrix.column_step}, {to, columns * kSize, kSize}, rows, columns,
+            kSize);
+  return {reinterpret_cast<T*>(to), columns};
+}
+
+// The same as floats, in rows that are padded with zeros to whole vectors.
+void widen(const Matrix& matrix, int64_t row, int64_t column, int64_t rows, int64_t columns, float* to, int64_t pitch) {
+  constexpr int64_t kAhead = 16;  // rows, across which the hardware does not prefetch
+  with_float_type(matrix.dtype, [&]<class T>() {
+    const Panel<T> from = dense<T>(matrix, row, column, rows, columns);
+    for (int64_t r = 0; r < rows; ++r)
+      each_vector(0, columns, [&](int64_t at, auto count) {
+        __builtin_prefetch(from.data + (r + kAhead) * from.pitch + at, 0, 2);
+        write(read(from.data + r * from.pitch + at, count), to + r * pitch + at, Whole{});
+      });
+  });
+}
+
+// The other way, from at most kBandRows rows of kPanel floats.
+void store(const float* from, const Matrix& matrix, int64_t row, int64_t column, int64_t rows, int64_t columns) {
+  with_float_type(matrix.dtype, [&]<class T>() {
+    constexpr int64_t kSize = sizeof(T);
+    T lines[kBandRows * kPanel];
+    const TileView target{matrix.at(row, column), matrix.row_step, matrix.column_step};
+    const TileView staged{reinterpret_cast<std::byte*>(lines), kPanel * kSize, kSize};
+    const TileView& first = matrix.column_step == kSize ? target : staged;
+    for (int64_t r = 0; r < rows; ++r) {
+      T* to = reinterpret_cast<T*>(first.data + r * first.row_step);
+      each_vector(0, columns,
+                  [&](int64_t at, auto count) { write(read(from + r * kPanel + at, count), to + at, count); });
+    }
+    if (matrix.column_step != kSize) copy_tile(staged, target, rows, columns, kSize);
+  });
+}
+
+class Task {
+ public:
+  Task(const Product& product, int64_t row, int64_t rows, int64_t column)
+      : p_(product),
+        row_(row),
+        rows_(rows),
+        column_(column),
+        columns_(std::min(kPanel, product.columns - column)),
+        depth_(product.depth.most),
+        sums_(Scratch::of_this_thread().take<float>(kSums, rows * kPanel)) {}
+
+  // Takes the rows of the weight as they stream from memory. `input` is all of it, widened.
+  template <class T, int kRows, int kColumns>
+  [[gnu::flatten]] void run_dots(Panel<float> input) const {
+    start(0, rows_);
+    for (int64_t k = 0; k < depth_; k += kDotRun) {
+      const int64_t inner = std::min(kDotRun, depth_ - k);
+      for (int64_t first = 0; first < columns_; first += kColumns) {
+        const int64_t columns = std::min<int64_t>(kColumns, columns_ - first);
+        const Panel<T> weight = dense<T>(p_.weight, column_ + first, k, columns, inner);
+        const T* b[kColumns];
+        for (int c = 0; c < kColumns; ++c) b[c] = weight.data + std::min<int64_t>(c, columns - 1) * weight.pitch;
+        for (int64_t row = 0; row < rows_; row += kRows) {
+          const float* a[kRows];
+          for (int r = 0; r < kRows; ++r) a[r] = input.data + (row_ + std::min(row + r, rows_ - 1)) * input.pitch + k;
+          Tile<kRows, kColumns> tile;
+          tile.add_dots(a, b, inner, kColumns * weight.pitch);
+          tile.each(rows_ - row,
+                    [&](int r, int c, Lanes sum) { sums_[(row + r) * kPanel + first + c] += sum_of_lanes(sum); });
+        }
+      }
+    }
+    finish(0, rows_);
+  }
+
+  void run_packed() const {
+    float* packed = Scratch::of_this_thread().take<float>(kPacked, std::min(kSlab, depth_) * kPanel);
+    for (int64_t k = 0; k < std::max<int64_t>(depth_, 1); k += kSlab) {
+      const int64_t inner = std::min(kSlab, depth_ - k);
+      if (columns_ < kPanel) std::fill_n(packed, inner * kPanel, 0.f);
+      for (int64_t at = 0; at < inner; at += kRun)
+        widen(transposed(p_.weight), k + at, column_, std::min(kRun, inner - at), columns_, packed + at * kPanel,
+              kPanel);
+      for (int64_t row = 0; row < rows_; row += kBandRows) {
+        const int64_t rows = std::min(kBandRows, rows_ - row);
+        if (k == 0) start(row, rows);
+        add_band(factors(row_ + row, rows, k, inner), rows, packed, inner, sums_ + row * kPanel);
+        if (k + inner == depth_) finish(row, rows);
+      }
+    }
+  }
+
+ private:
+  // Some rows of the input as floats, in the order that they lie in.
+  Factors factors(int64_t row, int64_t rows, int64_t k, int64_t inner) const {
+    constexpr int64_t kPitch = kSlab + 16;  // not a power of two, which would crowd the rows into one set of the cache
+    const Matrix& input = p_.input;
+    if (input.dtype == RL_FLOAT32 && input.column_step == sizeof(float))
+      return {reinterpret_cast<float*>(input.at(row, k)), input.row_step / input.column_step, 1};
+    float* widened = Scratch::of_this_thread().take<float>(kWidened, kBandRows * kPitch);
+    if (is_transposed(input)) {
+      widen(transposed(input), k, row, inner, rows, widened, kBandRows);
+      return {widened, 1, kBandRows};
+    }
+    widen(input, row, k, rows, inner, widened, kPitch);
+    return {widened, kPitch, 1};
+  }
+
+  [[gnu::flatten, gnu::noinline]] void add_band(Factors input, int64_t rows, const float* packed, int64_t inner,
+                                                float* sums) const {
+    // With few rows there is time for the most accurate length.
+    const int64_t run = p_.rows.most < kTileRows ? std::clamp<int64_t>(std::sqrt(depth_), 8, kRun) : kRun;
+    for (int64_t k = 0; k < inner; k += run) {
+      multiply({input.data + k * input.inner_step, input.row_step, input.inner_step}, rows, std::min(run, inner - k),
+               Panel<float>{packed + k * kPanel, kPanel}, columns_, [=](int64_t r, int64_t at, Lanes sum) {
+                 write(read(sums + r * kPanel + at, Whole{}) + sum, sums + r * kPanel + at, Whole{});
+               });
+    }
+  }
+
+  [[gnu::noinline]] void start(int64_t row, int64_t rows) const {
+    if (!p_.bias || columns_ < kPanel) std::fill_n(sums_ + row * kPanel, rows * kPanel, 0.f);
+    if (p_.bias) widen(p_.bias, row_ + row, column_, rows, columns_, sums_ + row * kPanel, kPanel);
+  }
+
+  [[gnu::flatten, gnu::noinline]] void finish(int64_t row, int64_t rows) const {
+    float* sums = sums_ + row * kPanel;
+    const auto update = [&](auto formula) {
+      for (int64_t line = 0; line < rows * kPanel; line += kPanel)
+        for (int64_t at = line; at < line + columns_; at += kBundle)
+          write(formula(read(sums + at, Bundled{}), at), sums + at, Bundled{});
+    };
+    if (p_.accumulates) {
+      float before[kBandRows * kPanel];
+      if (columns_ < kPanel) std::fill_n(before, rows * kPanel, 0.f);
+      widen(p_.linear, row_ + row, column_, rows, columns_, before, kPanel);
+      update([&](const Bundle& x, int64_t at) { return x + read(before + at, Bundled{}); });
+    }
+    if (p_.linear) store(sums, p_.linear, row_ + row, column_, rows, columns_);
+    if (!p_.activated) return;
+    const rl_activation activation = p_.tanh_form ? RL_GELU_TANH : RL_GELU;
+    update([=](const Bundle& x, int64_t /*at*/) { return activate(activation, x); });
+    store(sums, p_.activated, row_ + row, column_, rows, columns_);
+  }
+
+  const Product& p_;
+  int64_t row_;
+  int64_t rows_;
+  int64_t column_;
+  int64_t columns_;
+  int64_t depth_;
+  float* sums_;
+};
+
+// Shares out tasks of at most `most_rows` rows. Those of one thread follow each other along the rows.
+void each_task(Device& device, const Product& p, int64_t most_rows, int64_t row_multiple, auto run) {
+  const int64_t rows = p.rows.most;
+  const int64_t panels = ceil_div(p.columns, kPanel);
+  const int64_t work = std::max<int64_t>(rows, 4) * p.columns * (p.depth.most / 16 + 1);
+  const int64_t parts = round_up(ceil_div(rows, most_rows), ceil_div(device.threads_for(work), panels));
+  const int64_t height = round_up(ceil_div(rows, parts), row_multiple);
+  device.parallel_for(ceil_div(rows, height) * panels, work, [&](int64_t begin, int64_t end) {
+    for (int64_t task = begin; task < end; ++task) {
+      const int64_t row = task / panels * height;
+      run(Task(p, row, std::min(height, rows - row), task % panels * kPanel));
+    }
+  });
+}
+
+void run_dots(Device& device, const Product& p) {
+  constexpr int kRows = 4;
+  constexpr int64_t kMostRows = 32;  // whose run of the input stays in L2
+  static_assert(kMostRows <= kBandRows);
+  const int64_t rows = p.rows.most;
+  const int64_t depth = p.depth.most;
+  const int64_t pitch = round_up(depth, 32) + 16;
+  float* input = device.allocate<float>(rows * pitch);
+  for (int64_t k = 0; k < depth; k += kDotRun)
+    widen(p.input, 0, k, rows, std::min(kDotRun, depth - k), input + k, pitch);
+  device.log("dot products");
+  each_task(device, p, kMostRows, kRows, [&](const Task& task) {
+    with_float_type(p.weight.dtype, [&]<class T>() {
+      if (rows == 1) return task.run_dots<T, 1, 8>({input, pitch});
+      task.run_dots<T, kRows, kTileVectors>({input, pitch});
+    });
+  });
+}
+
+// Transposing the weight into panels costs as much as 48 more rows; adding up the lanes of a dot, as 192 more of depth.
+bool suits_dots(const Product& p) {
+  constexpr int64_t kMostRows = 128;
+  return !is_transposed(p.weight) && p.rows.most <= std::clamp<int64_t>(p.depth.most / 4, 4, kMostRows);
+}
+
+}  // namespace
+
+void run_product(Device& device, const Product& product) {
+  Product p = product;
+  p.rows = {product.rows.get()};
+  p.depth = {product.depth.get()};
+  const int64_t rows = p.rows.most;
+  if (rows == 0 || (p.depth.most == 0 && p.accumulates && !p.bias)) return;
+  for (const Matrix& result : {p.linear, p.activated})
+    if (result && result.row_step == p.columns * size_of(result.dtype) && result.aligned)
+      prefer_huge_pages({result.data, result.at(rows, 0)});
+
+  if (suits_dots(p)) return run_dots(device, p);
+  device.log("packed panels");
+  each_task(device, p, kTaskRows, kTileRows, [](const Task& task) { task.run_packed(); });
+}
+
+}  // namespace rl::cpu

@@ -1,0 +1,229 @@
+// A product in square tiles. Operands reach shared memory through registers, so they may have any strides, and float32
+// is split on the way. Large float32 tiles are multiplied by wgmma, and all others by mma.sync.
+#include "gpu/linear_gelu/product.cuh"
+#include "gpu/linear_gelu/warp_product.cuh"
+#include "gpu/sm90/tma.cuh"
+#include "gpu/sm90/wgmma.cuh"
+
+namespace rl::gpu {
+namespace {
+
+using sm90::swizzled_offset;
+
+constexpr int kThreads = 256;
+constexpr int kDepth = sm90::kPanelWidth;  // of a stage
+constexpr int kBand = 8;                   // rows of tiles that run together, and so share their weights in L2
+
+// A stage has a plane of swizzled rows for each part of each operand.
+template <class T, int kSide>
+struct Tiling {
+  static constexpr bool kByWarpgroups = sizeof(T) == 4 && kSide == 128;
+  static constexpr int kPacks = kSide / 32;  // of each operand, for a thread
+  static constexpr int kPlaneBytes = kSide * sm90::kSwizzleBytes;
+  static constexpr int kOperandBytes = kParts<T> * kPlaneBytes;
+  static constexpr int kSumPitch = kSide + 8;
+  static constexpr size_t kBytes = std::max(4 * kOperandBytes, kSumPitch * 4 * kSide);
+};
+
+// One thread's share of an operand's next stage.
+template <class T, int kSide>
+class Fetcher {
+  using Sizes = Tiling<T, kSide>;
+
+ public:
+  RL_FN Fetcher(const Matrix& operand, int64_t first, int64_t rows, int offset) : operand_(operand) {
+    const bool transposed = operand.row_step == sizeof(T);  // adjacent lanes read adjacent addresses either way
+    const int row = transposed ? threadIdx.x % 32 : threadIdx.x / 8;
+    const int piece = transposed ? threadIdx.x / 32 : threadIdx.x % 8;
+    column_ = 8 * piece;
+    place_ = offset + swizzled_offset(row, piece);
+    RL_UNROLL
+    for (int i = 0; i < Sizes::kPacks; ++i) rows_[i] = operand.at(min(first + row + 32 * i, rows - 1), 0);
+  }
+
+  RL_FN void fetch(int64_t k, int64_t depth) {
+    if (operand_.aligned && k + kDepth <= depth) return read<true>(k, depth);
+    if (k < depth) read<false>(k, depth);
+  }
+
+  RL_FN void store(std::byte* stage) const {
+    RL_UNROLL
+    for (int i = 0; i < Sizes::kPacks; ++i) {
+      const Parts<T> parts = Parts<T>::of(packs_[i]);
+      RL_UNROLL
+      for (int part = 0; part < kParts<T>; ++part) {
+        const uint32_t(&words)[4] = parts.words[part];
+        std::byte* to = stage + part * Sizes::kPlaneBytes + place_ + swizzled_offset(32 * i, 0);
+        *reinterpret_cast<uint4*>(to) = {words[0], words[1], words[2], words[3]};
+      }
+    }
+  }
+
+ private:
+  template <bool kWhole>
+  RL_FN void read(int64_t k, int64_t depth) {
+    RL_UNROLL
+    for (int i = 0; i < Sizes::kPacks; ++i) packs_[i] = read_eight<T, kWhole>(operand_, rows_[i], k + column_, depth);
+  }
+
+  const Matrix& operand_;
+  const std::byte* rows_[Sizes::kPacks];
+  int column_;
+  int place_;
+  Pack<T, 8> packs_[Sizes::kPacks] = {};
+};
+
+// The sums of a tile that 2 x 4 warps share.
+template <class T, int kSide>
+class WarpSums {
+  using Sizes = Tiling<T, kSide>;
+  static constexpr int kCount = kSide / 32;
+
+ public:
+  RL_FN void add(const std::byte* stage) {
+    const int lane = threadIdx.x % kWarp;
+    const auto plane = [&](int part) { return shared_address(stage) + part * Sizes::kPlaneBytes; };
+    RL_UNROLL
+    for (int piece = 0; piece < kDepth / 8; piece += kSlab / 8) {
+      Parts<T> b[kCount];
+      RL_UNROLL
+      for (int i = 0; i < kCount * kParts<T>; ++i)
+        load_fragments(b[i % kCount].words[i / kCount], plane(kParts<T> + i / kCount) +
+                                                            swizzled_offset(column() + lane % 8, piece + lane / 8) +
+                                                            swizzled_offset(i % kCount * 8, 0));
+      RL_UNROLL
+      for (int m = 0; m < kCount; ++m) {
+        uint32_t a[kParts<T>][2][4];
+        RL_UNROLL
+        for (int i = 0; i < 2 * kParts<T>; ++i)
+          load_fragments(a[i / 2][i % 2], plane(i / 2) + swizzled_offset(16 * m, 0) +
+                                              swizzled_offset(row() + lane % 16, piece + i % 2 * 2 + lane / 16));
+        add_slab(sums_[m], a, b);
+      }
+    }
+  }
+
+  // Calls visit(row, column, two sums) with the corner of each 8 x 8 fragment.
+  template <class Visit>
+  RL_FN void each(Visit visit) const {
+    RL_UNROLL
+    for (int i = 0; i < 2 * kCount * kCount; ++i) {
+      const int m = i / 2 / kCount;
+      const int n = i / 2 % kCount;
+      visit(row() + 16 * m + i % 2 * 8, column() + 8 * n, float2{sums_[m][n][i % 2 * 2], sums_[m][n][i % 2 * 2 + 1]});
+    }
+  }
+
+ private:
+  RL_FN static int row() { return threadIdx.x / 128 * (kSide / 2); }
+  RL_FN static int column() { return threadIdx.x / kWarp % 4 * (kSide / 4); }
+
+  float sums_[kCount][kCount][4] = {};
+};
+
+// As WarpSums, for a float32 tile that two warpgroups share.
+class WarpgroupSums {
+  using Sizes = Tiling<float, 128>;
+  using Operand = sm90::Operand<sm90::Major::kDepth>;
+  static constexpr int kSteps = kDepth / sm90::kProductDepth;
+  static constexpr int kProducts = kPartPairs * kSteps;
+
+ public:
+  RL_FN void add(const std::byte* stage) {
+    const auto input = Operand::at(stage + swizzled_offset(sm90::warpgroup_index() * sm90::kProductRows, 0));
+    const auto weight = Operand::at(stage + Sizes::kOperandBytes);
+    float of_stage[64];
+    sm90::begin_products(of_stage);
+    RL_UNROLL
+    for (int i = 0; i < kProducts; ++i) {
+      const int2 parts = part_pair(i / kSteps);
+      sm90::multiply_add<bf16>(of_stage, input.plus_bytes(parts.x * Sizes::kPlaneBytes).step(i % kSteps),
+                               weight.plus_bytes(parts.y * Sizes::kPlaneBytes).step(i % kSteps), i > 0);
+    }
+    sm90::end_product_group();
+    sm90::wait_for_products<0>(of_stage);
+    RL_UNROLL
+    for (int i = 0; i < 64; ++i) sums_[i] += of_stage[i];
+  }
+
+  template <class Visit>
+  RL_FN void each(Visit visit) const {
+    RL_UNROLL
+    for (int i = 0; i < 32; ++i)
+      visit(threadIdx.x / kWarp * 16 + i % 2 * 8, i / 2 * 8, float2{sums_[2 * i], sums_[2 * i + 1]});
+  }
+
+ private:
+  float sums_[64] = {};
+};
+
+template <class T, int kSide>
+__global__ void __launch_bounds__(kThreads) tiles_kernel(const __grid_constant__ Product p) {
+  using Sizes = Tiling<T, kSide>;
+  if constexpr (Sizes::kByWarpgroups && !sm90::kSm90a) __trap();
+  extern __shared__ __align__(sm90::kSwizzleAlignment) std::byte memory[];
+  const auto stage = [](int parity) { return memory + parity * 2 * Sizes::kOperandBytes; };
+  const Corner corner = corner_of(blockIdx.x, ceil_div(p.rows.most, kSide), ceil_div(p.columns, kSide), kBand);
+  const int64_t first_row = int64_t{corner.row} * kSide;
+  const int64_t first_column = int64_t{corner.column} * kSide;
+  Fetcher<T, kSide> input(p.input, first_row, p.rows.most, 0);
+  Fetcher<T, kSide> weight(p.weight, first_column, p.columns, Sizes::kOperandBytes);
+  follow_previous_kernel();
+  const int64_t rows = p.rows.get();
+  const int64_t depth = p.depth.get();
+  if (first_row >= rows) return;
+
+  input.fetch(0, depth);
+  weight.fetch(0, depth);
+  std::conditional_t<Sizes::kByWarpgroups, WarpgroupSums, WarpSums<T, kSide>> sums;
+  // One half of the block fills the next stage while the other multiplies this one, and then they trade jobs.
+  const bool multiplies_first = sm90::warpgroup_index() == 0;
+  int parity = 1;
+#pragma unroll 1
+  for (int64_t k = -kDepth; k < depth; k += kDepth, parity ^= 1) {
+    if (multiplies_first && k >= 0) sums.add(stage(parity));
+    if (k + kDepth < depth) {
+      input.store(stage(parity ^ 1));
+      weight.store(stage(parity ^ 1));
+      if constexpr (Sizes::kByWarpgroups) sm90::publish_shared_writes();
+      input.fetch(k + 2 * kDepth, depth);
+      weight.fetch(k + 2 * kDepth, depth);
+    }
+    if (!multiplies_first && k >= 0) sums.add(stage(parity));
+    __syncthreads();
+  }
+
+  auto* tile = reinterpret_cast<float(*)[Sizes::kSumPitch]>(memory);
+  sums.each([&](int row, int column, float2 pair) {
+    *reinterpret_cast<float2*>(&tile[row + threadIdx.x % kWarp / 4][column + threadIdx.x % 4 * 2]) = pair;
+  });
+  constexpr int kAcross = kSide / 4;
+  const Finisher<T> finish(p, first_column + threadIdx.x % kAcross * 4);
+  __syncthreads();
+#pragma unroll 2
+  for (int r = threadIdx.x / kAcross; r < kSide && first_row + r < rows; r += kThreads / kAcross)
+    finish(first_row + r, std::bit_cast<Lanes<4>>(reinterpret_cast<float4*>(tile[r])[threadIdx.x % kAcross]));
+}
+
+template <int kSide>
+int64_t tiles_of(const Product& p) {
+  return ceil_div(p.rows.most, kSide) * ceil_div(p.columns, kSide);
+}
+
+template <class T, int kSide>
+void launch(Device& device, const Product& p) {
+  device.log("tiles of ", kSide, " x ", kSide);
+  device.launch(tiles_kernel<T, kSide>, {tiles_of<kSide>(p), {kThreads}, 1, false, Tiling<T, kSide>::kBytes}, p);
+}
+
+}  // namespace
+
+void run_tiles(Device& device, const Product& p) {
+  // A small tile takes about half of a large one's time.
+  const int processors = device.properties().processors;
+  const bool has_large = p.input.dtype != RL_FLOAT32 || device.properties().has_sm90a;
+  const bool small = !has_large || ceil_div(tiles_of<64>(p), processors) < 2 * ceil_div(tiles_of<128>(p), processors);
+  with_float_type(p.input.dtype, [&]<class T>() { small ? launch<T, 64>(device, p) : launch<T, 128>(device, p); });
+}
+
+}  // namespace rl::gpu

@@ -1,0 +1,74 @@
+// The contract between linear layers and the matrix products of every back end: run_product(device, Product).
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/integers.h"
+#include "core/tensor.h"
+
+namespace rl {
+
+// Steps are in bytes. The data of an absent one is null.
+struct Matrix {
+  std::byte* data = nullptr;
+  int64_t row_step = 0;
+  int64_t column_step = 0;
+  rl_dtype dtype = RL_FLOAT32;
+  bool aligned = false;  // rows are dense, do not run backwards, and start on multiples of 16 bytes
+
+  RL_ANYWHERE explicit operator bool() const { return data != nullptr; }
+  RL_ANYWHERE std::byte* at(int64_t row, int64_t column) const { return data + row * row_step + column * column_step; }
+};
+
+// Of a tensor of rank 2.
+inline Matrix matrix_of(const Tensor& tensor) {
+  if (!tensor) return {};
+  const int64_t element = size_of(tensor.dtype);
+  const int64_t row_step = tensor.size(0) == 1 ? 0 : tensor.stride(0) * element;
+  const int64_t column_step = tensor.size(1) == 1 ? element : tensor.stride(1) * element;
+  const bool aligned =
+      column_step == element && row_step >= 0 && (reinterpret_cast<intptr_t>(tensor.data) | row_step) % 16 == 0;
+  return {tensor.bytes(), row_step, column_step, tensor.dtype, aligned};
+}
+
+// A size that a number in the device's memory may cut short.
+struct Bounded {
+  static constexpr int kMultiple = 64;
+
+  int64_t most;
+  const int64_t* limit = nullptr;
+
+  RL_FN int64_t get() const {
+    if (limit == nullptr || *limit >= most) return most;
+    const int64_t rounded = *limit <= 0 ? 0 : round_up(*limit, kMultiple);
+    return rounded < most ? rounded : most;
+  }
+};
+
+// linear = input . weight^T + bias, and activated = gelu of the same sums. It has at least one row and one column.
+struct Product {
+  Matrix input;      // [rows, depth]
+  Matrix weight;     // [columns, depth], in the input's dtype
+  Matrix bias;       // [1, columns], or absent
+  Matrix linear;     // [rows, columns] in the input's dtype or float32, or absent
+  Matrix activated;  // [rows, columns] in the input's dtype, as `linear` then is; or absent
+  Bounded rows;
+  int64_t columns;
+  Bounded depth;
+  bool tanh_form;
+  bool accumulates;  // into a float32 `linear`
+  rl_device device;
+
+  Tensor tensor_of(const Matrix& matrix, int64_t height, int64_t width) const {
+    const size_t shape[] = {static_cast<size_t>(height), static_cast<size_t>(width)};
+    Tensor tensor = Tensor::packed(matrix.data, matrix.dtype, device, {shape, 2});
+    tensor.strides[0] = matrix.row_step / size_of(matrix.dtype);
+    tensor.strides[1] = matrix.column_step / size_of(matrix.dtype);
+    return tensor;
+  }
+  Tensor input_tensor() const { return tensor_of(input, rows.most, depth.most); }
+  Tensor weight_tensor() const { return tensor_of(weight, columns, depth.most); }
+};
+
+}  // namespace rl

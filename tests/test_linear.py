@@ -1,0 +1,239 @@
+"""Linear layers at the sizes that pick each kernel, and what only the fused loss promises."""
+
+import functools
+import itertools
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import ridgeline
+from conformance.accuracy import WORST_ELEMENT_SLACK, assert_accurate, same_bits
+from conformance.cases import rotation
+from conformance.entry import FLOATS
+from conformance.trial import deterministic
+from ridgeline._library import native
+from ridgeline.bench.checking import distance
+from ridgeline.ops import _products, linear_loss
+
+# M, K and N that take each tiling of src/gpu/linear_gelu/pipelined.cu on an H100, with ragged edges all round.
+TILINGS = [(72, 136, 200), (1000, 200, 1000), (1016, 520, 2040), (2040, 1032, 2040), (2296, 392, 4600)]
+SHAPES = {
+    "cuda": [*TILINGS, (1, 5000, 1001), (24, 4104, 40), (100, 2056, 136), (301, 333, 777), (40, 72, 20_000)],
+    "cpu": [(1, 5000, 131), (100, 520, 70), (800, 40, 130), (130, 1100, 131)],
+}
+
+
+def draw(*shape, dtype, device, transposed=False, scale=1.0):
+    values = (torch.randn(shape, device=device) * scale).to(dtype)
+    return values.t().contiguous().t() if transposed else values
+
+
+def layer(m, k, n, dtype, device, transposed=(False, False)):
+    torch.manual_seed(m + k + n)
+    make = functools.partial(draw, dtype=dtype, device=device)
+    return make(m, k, transposed=transposed[0]), make(n, k, transposed=transposed[1], scale=k**-0.5), make(n)
+
+
+def results_of(function, *operands, upstream=None):
+    leaves = [operand.detach().requires_grad_() for operand in operands]
+    output = function(*leaves)
+    upstream = torch.ones_like(output) if upstream is None else upstream.to(output.dtype)
+    return [output.detach(), *torch.autograd.grad(output, leaves, upstream)]
+
+
+def errors_of(result, exact):
+    """Relative ones: in the 2-norm, and of the worst element."""
+    return torch.stack([(result - exact).norm(order) / exact.norm(order) for order in (2, math.inf)])
+
+
+def assert_as_accurate_as(pytorch, ours, *operands, upstream=None):
+    """The contract's measure, of the result and the gradients. It stays on the device: these are large."""
+    exact = results_of(pytorch, *(operand.double() for operand in operands), upstream=upstream)
+    theirs = results_of(pytorch, *operands, upstream=upstream)
+    with deterministic():
+        found = results_of(ours, *operands, upstream=upstream)
+    errors = torch.stack([torch.stack(list(map(errors_of, side, exact))) for side in (found, theirs)]).cpu()
+    for index, result in enumerate(found):
+        allowed = (2 * errors[1, index] + torch.finfo(result.dtype).eps) * torch.tensor([1, WORST_ELEMENT_SLACK])
+        assert (errors[0, index] <= allowed).all(), (
+            f"result {index} for {[(x.shape, x.stride(), x.dtype) for x in operands]}"
+        )
+
+
+def pytorch_linear_gelu(x, weight, bias, approximate):
+    return F.gelu(F.linear(x, weight, bias), approximate=approximate)
+
+
+def backward_in_c(x, weight, bias, approximate):
+    """From Python, the products of the backward pass are PyTorch's."""
+
+    class Layer(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, *_):
+            output, ctx.kept = (x.new_empty(*x.shape[:-1], len(weight)) for _ in range(2))
+            native.linear_gelu(x.detach(), weight.detach(), bias.detach(), approximate == "tanh", output, ctx.kept)
+            return output
+
+        @staticmethod
+        def backward(ctx, grad):
+            grads = tuple(map(torch.empty_like, (x, weight, bias)))
+            native.linear_gelu_backward(grad, x.detach(), weight.detach(), ctx.kept, approximate == "tanh", *grads)
+            return grads
+
+    return Layer.apply(x, weight, bias)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_each_kernel_in_each_order(dtype, backend):
+    forms = rotation(("none", "tanh", "tanh"))
+    orders = list(itertools.product((False, True), repeat=2))
+    for shape, transposed in itertools.product(SHAPES[backend.device], orders if backend.thorough else orders[::3]):
+        form = {"approximate": next(forms)}
+        functions = (functools.partial(function, **form) for function in (pytorch_linear_gelu, backward_in_c))
+        upstream = torch.randn(shape[0], shape[2], device=backend.device)
+        assert_as_accurate_as(*functions, *layer(*shape, dtype, backend.device, transposed), upstream=upstream)
+
+
+@pytest.mark.cuda
+@pytest.mark.sanitizer
+def test_each_tiling_once():
+    cases = [(m, min(k, 392), n, torch.bfloat16) for m, k, n in TILINGS] + [(1100, 136, 1100, torch.float32)]
+    for m, k, n, dtype in cases:
+        x, weight, bias = layer(m, k, n, dtype, "cuda", (False, m == 1016))
+        exact = pytorch_linear_gelu(x.double(), weight.double(), bias.double(), "none")
+        assert distance(ridgeline.linear_gelu(x, weight, bias), exact).norm < 2 * torch.finfo(dtype).eps
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_a_product_stops_at_its_limits(dtype, device):
+    limits = rotation((0, 1, 64, 65, -5, 130, 10**12))
+    for (m, k, n), adds in itertools.product(SHAPES[device], (False, True)):
+        x, weight, _ = layer(m, k, n, dtype, device, (adds, adds))
+        given = next(limits), next(limits)
+        rows, depth = (max(math.ceil(limit / 64) * 64, 0) for limit in given)
+        x[:, depth:] = weight[:, depth:] = math.nan
+        output = torch.full((m, n), 3.0, device=device)
+        native.linear(x, weight, None, *(torch.tensor(limit, device=device) for limit in given), adds, output)
+        expected = F.linear(x[:rows, :depth].double(), weight[:, :depth].double()) + 3 * adds
+        torch.testing.assert_close(output[:rows].double(), expected, rtol=0, atol=2e-4)
+        assert (output[rows:] == 3).all()
+
+
+def test_without_features_the_result_is_the_bias(device):
+    for rows, dtype in itertools.product((3, 200), FLOATS):
+        x, weight, bias = (torch.ones(shape, dtype=dtype, device=device) for shape in ((rows, 0), (70, 0), (70,)))
+        assert_accurate(ridgeline.linear_gelu(x, weight, bias), F.gelu(bias.double()).expand(rows, 70))
+
+
+def head(tokens, hidden, classes, dtype, device):
+    """A third of the labels are ignored."""
+    target = torch.randint(classes, (tokens,), generator=torch.Generator().manual_seed(0))
+    target[1::3] = -100
+    return *layer(tokens, hidden, classes, dtype, device), target.to(device)
+
+
+def losses(target, **options):
+    """PyTorch's and ours."""
+    return (
+        lambda x, weight, bias: F.cross_entropy(F.linear(x, weight, bias), target, **options),
+        lambda x, weight, bias: ridgeline.linear_cross_entropy(x, weight, target, linear_bias=bias, **options),
+    )
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(linear_loss, "_CHUNK_LIMITS", dict.fromkeys(("cpu", "cuda"), (256, 1)))
+
+
+@pytest.mark.usefixtures("small_chunks")
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_loss_in_several_chunks(reduction, device):
+    for dtype in FLOATS:
+        *operands, target = head(1100, 72, 1001, dtype, device)
+        upstream = torch.rand(target.shape if reduction == "none" else (), device=device)
+        assert_as_accurate_as(*losses(target, reduction=reduction), *operands, upstream=upstream)
+
+
+@pytest.mark.usefixtures("small_chunks")
+def test_products_borrowed_from_pytorch(device, monkeypatch):
+    monkeypatch.setattr(_products, "_lacks_our_fast_kernel", lambda *_: True)
+    *operands, target = head(700, 72, 1001, torch.bfloat16, device)
+    assert _products.pytorch_is_faster(*operands[:2])
+    for reduction in ("mean", "none"):
+        assert_as_accurate_as(*losses(target, reduction=reduction), *operands)
+    functions = [functools.partial(f, approximate="none") for f in (pytorch_linear_gelu, ridgeline.linear_gelu)]
+    assert_as_accurate_as(*functions, *operands)
+    assert same_bits(functions[1](*operands), results_of(functions[1], *operands)[0])
+    with pytest.raises(ridgeline.ArgumentError, match=r"linear_gelu.*bias.*7"):
+        ridgeline.linear_gelu(*operands[:2], operands[2][:7])
+
+
+def test_all_labels_ignored(device):
+    *operands, target = head(70, 16, 10, torch.float16, device)
+    for reduction in ("mean", "sum"):
+        with deterministic():
+            loss, *grads = results_of(losses(torch.full_like(target, -100), reduction=reduction)[1], *operands)
+        assert loss.isnan() if reduction == "mean" else loss == 0
+        assert not any(grad.any() for grad in grads)
+
+
+def test_a_loss_scale_finds_nothing_underflowed(device):
+    """Unscaled, a probability over the count of tokens is below float16's smallest number."""
+    x, weight, _, target = head(1500, 8, 40_000, torch.float16, device)
+    target = target.clamp(max=9)
+    scale = torch.tensor(2.0**15, device=device)
+    _, _, grad = results_of(
+        lambda x, weight: ridgeline.linear_cross_entropy(x, weight, target), x, weight, upstream=scale
+    )
+    _, _, exact = results_of(
+        lambda x, weight: F.cross_entropy(F.linear(x, weight), target), x.float(), weight.float(), upstream=scale
+    )
+    assert distance(grad[10:], exact[10:]).norm < 2e-3
+
+
+@pytest.mark.usefixtures("small_chunks")
+@pytest.mark.parametrize(("trained", "products"), [((), 1), ((0,), 2), ((1,), 2), ((0, 1), 3)])
+def test_no_needless_product(trained, products, device, monkeypatch):
+    *operands, _, target = head(1152, 8, 16, torch.float32, device)
+    terms, linear = [], native.linear
+
+    def counting(x, weight, bias, row_limit, depth_limit, *rest):
+        cut = x[
+            : None if row_limit is None else max(row_limit, 0), : None if depth_limit is None else max(depth_limit, 0)
+        ]
+        terms.append(cut.numel() * len(weight))
+        linear(x, weight, bias, row_limit, depth_limit, *rest)
+
+    monkeypatch.setattr(native, "linear", counting)
+    loss = ridgeline.linear_cross_entropy(*(x.requires_grad_(i in trained) for i, x in enumerate(operands)), target)
+    if trained:
+        loss.backward()
+    assert sum(terms) == products * 768 * 8 * 16
+
+
+@pytest.mark.cuda
+@pytest.mark.usefixtures("small_chunks")
+def test_a_captured_loss_follows_new_labels():
+    *operands, target = head(1100, 72, 1001, torch.bfloat16, "cuda")
+    step = functools.partial(results_of, losses(target)[1], *operands)
+    step()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = step()
+    for labels in (target.abs(), target.masked_fill(target > 100, -100)):
+        target.copy_(labels)
+        graph.replay()
+        assert all(map(same_bits, captured, step()))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("hidden", [1024, 4096])
+def test_peak_memory_of_a_large_vocabulary(hidden):
+    x, weight, _, target = head(16384, hidden, 151_936, torch.bfloat16, "cuda")
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    results_of(lambda x, weight: ridgeline.linear_cross_entropy(x, weight, target), x, weight)
+    gradients_and_sums = 3 * (x.nbytes + weight.nbytes)
+    assert torch.cuda.max_memory_allocated() - before <= gradients_and_sums + 1.5 * 2**30
