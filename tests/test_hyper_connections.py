@@ -123,18 +123,49 @@ def test_norm_fn_keeps_its_bound_when_all_terms_have_one_sign(device):
         assert (result - exact).norm() < 2e-5 * exact.norm()
 
 
-@pytest.mark.parametrize("width", [1280, 7168])
-def test_mhc_decoding_has_the_bits_of_prefill(device, width):
+@pytest.mark.cuda
+@pytest.mark.sanitizer
+@pytest.mark.parametrize(
+    ("tokens", "width", "dtype"),
+    [
+        pytest.param(3, 4104, torch.bfloat16, id="largest cluster"),
+        pytest.param(3, 4104, torch.float32, id="no cluster"),
+        pytest.param(19, 1800, torch.bfloat16, id="spread"),
+        pytest.param(2403, 8, torch.bfloat16, id="many rounds"),
+        pytest.param(1203, 8, torch.float32, id="many rounds in float32"),
+    ],
+)
+def test_mhc_pre_on_each_schedule_of_the_projection(tokens, width, dtype):
+    torch.manual_seed(0)
+    connection = HyperConnection(width, sinkhorn_iters=1).requires_grad_(False)
+    torch.nn.init.ones_(connection.scale)
+    residual = torch.randn(tokens, STREAMS, width).to(dtype)
+    truth = reference.mhc_pre(residual.double(), *connection.parameters(), sinkhorn_iters=1)
+    for result, exact in zip(connection.cuda().pre(residual.cuda()), truth, strict=True):
+        assert (result.cpu() - exact).norm() < max(2e-5, torch.finfo(result.dtype).eps) * exact.norm()
+
+
+@pytest.mark.parametrize(
+    ("width", "dtype"),
+    [
+        (1280, torch.bfloat16),
+        (2056, torch.float32),
+        (2560, torch.float16),
+        (7168, torch.bfloat16),
+        (8200, torch.bfloat16),
+    ],
+)
+def test_mhc_decoding_has_the_bits_of_prefill(device, width, dtype):
     torch.manual_seed(0)
     connection = HyperConnection(width, device=device)
     torch.nn.init.ones_(connection.scale)
-    residual = torch.randn(4099 if device == "cuda" else 41, 4, width, device=device, dtype=torch.bfloat16)
+    residual = torch.randn(4099 if device == "cuda" else 41, 4, width, device=device, dtype=dtype)
 
     def run(part):
         return ridgeline.norm_fn(part, connection.fn), *connection.pre(part)
 
     whole = run(residual)
-    for tokens in (1, 13, 40, 128):
+    for tokens in (1, 13, 20, 40, 128, 250, 500):
         assert all(same_bits(few, many[-tokens:]) for few, many in zip(run(residual[-tokens:]), whole, strict=True))
 
 

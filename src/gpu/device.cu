@@ -37,6 +37,8 @@ class Configuration {
     if (shape.clustered && shape.height > 1)
       attributes_[config_.numAttrs++] = {.id = cudaLaunchAttributeClusterDimension,
                                          .val = {.clusterDim = {1, config_.gridDim.y, 1}}};
+    if (shape.cooperative)
+      attributes_[config_.numAttrs++] = {.id = cudaLaunchAttributeCooperative, .val = {.cooperative = 1}};
   }
   Configuration(const Configuration&) = delete;
 
@@ -52,7 +54,7 @@ class Configuration {
       check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most));
   }
 
-  cudaLaunchAttribute attributes_[2];
+  cudaLaunchAttribute attributes_[3];
   cudaLaunchConfig_t config_;
 };
 

@@ -23,6 +23,7 @@ struct Launch {
   int height = 1;          // blocks on y
   bool clustered = false;  // the blocks of one x are a cluster
   size_t shared_bytes = 0;
+  bool cooperative = false;  // all blocks run at once, and may wait for each other
 };
 
 // Throws unless a CUDA call succeeded.
