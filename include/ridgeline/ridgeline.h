@@ -15,6 +15,7 @@
 #include "ridgeline/rope.h"
 #include "ridgeline/scan.h"
 #include "ridgeline/softmax.h"
+#include "ridgeline/sparse.h"
 #include "ridgeline/topk.h"
 
 /* Whether calls print their schedules: $RIDGELINE_LOG was "1" at the first call of this or of an operator. */

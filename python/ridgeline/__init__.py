@@ -20,6 +20,7 @@ from ridgeline.ops.norms import *
 from ridgeline.ops.rope import *
 from ridgeline.ops.scan import *
 from ridgeline.ops.softmax import *
+from ridgeline.ops.sparse import *
 from ridgeline.ops.topk import *
 
 if TYPE_CHECKING:

@@ -19,6 +19,7 @@ endfunction()
 
 ridgeline_test(api_test attention_test.cpp c_api_test.cpp c_caller.c context_test.cpp cpp_api_test.cpp linear_test.cpp
                mx_test.cpp ordered_test.cpp)
+target_sources(api_test PRIVATE sparse_test.cpp)
 target_link_libraries(api_test PRIVATE GTest::gtest_main Threads::Threads)
 
 ridgeline_test(c_example "${PROJECT_SOURCE_DIR}/examples/rms_norm.c")

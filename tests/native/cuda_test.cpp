@@ -93,6 +93,70 @@ TEST_F(Cuda, TooSmallAWorkspaceNamesTheSizeThatIsNeeded) {
   EXPECT_EQ(download(sums, 256), Floats(256, 4096.f));
 }
 
+// A kernel that followed one of these indices would fault, or at the least show under compute-sanitizer.
+class BadIndices : public Cuda {
+ protected:
+  using Indices = std::vector<int64_t>;
+  static constexpr int64_t kFar = int64_t{1} << 40;
+
+  bool sets_flag(auto call) {
+    const Tensor flag = upload(std::vector<int32_t>{0}, {});
+    context.error_flag = static_cast<int32_t*>(flag.data);
+    if (context.workspace == nullptr) {
+      context.workspace = upload(Floats(1 << 22, NAN), {1 << 22}).data;
+      context.workspace_bytes = sizeof(float) << 22;
+    }
+    call();
+    return download<int32_t>(flag, 1)[0] == 1;
+  }
+};
+
+TEST_F(BadIndices, SetTheFlagInEveryScatterSchedule) {
+  const size_t sizes[][3] = {{9000, 50, 1}, {9000, 90000, 1}, {2100, 600, 128}, {8200, 600, 1024}};
+  for (const auto& [rows, targets, width] : sizes) {
+    Tensor table = upload(Floats(targets * width), {targets, width});
+    Tensor source = upload(Floats(rows * width), {rows, width});
+    if (width == 1024) table.dtype = source.dtype = RL_BFLOAT16;  // halves are grouped at a smaller size
+    for (const int64_t last : Indices{0, -1, static_cast<int64_t>(targets), kFar}) {
+      Indices places(rows, 1);
+      places.back() = last;
+      const Tensor index = upload(places, {rows});
+      for (const bool deterministic : {false, true})
+        EXPECT_EQ(sets_flag([&] { ridgeline::index_add(context, table, index, source, 0, 1, deterministic, table); }),
+                  last != 0);
+      EXPECT_EQ(sets_flag([&] { ridgeline::index_add_backward(context, table, index, 0, 1, source); }), last != 0);
+    }
+  }
+}
+
+TEST_F(BadIndices, SetTheFlagInSpmm) {
+  const Tensor values = upload(Floats(3000), {3000});
+  const Tensor values_grad = upload(Floats(3000), {3000});
+  const Tensor dense = upload(Floats(5 * 8), {5, 8});
+  const Tensor dense_grad = upload(Floats(5 * 8), {5, 8});
+  const Tensor out = upload(Floats(3 * 8), {3, 8});
+  const auto expect_flag = [&](bool expected, const Indices& row_pointers, int64_t column) {
+    Indices places(3000, 4);
+    places[1500] = column;
+    const Tensor pointers = upload(row_pointers, {4});
+    const Tensor columns = upload(places, {3000});
+    EXPECT_EQ(sets_flag([&] { ridgeline::spmm(context, pointers, columns, values, dense, out); }), expected);
+    EXPECT_EQ(sets_flag([&] {
+                ridgeline::spmm_backward(context, out, pointers, columns, values, dense, values_grad, dense_grad);
+              }),
+              expected);
+  };
+  expect_flag(false, {0, 7, 2000, 3000}, 0);
+  for (const int64_t column : Indices{-1, 5, kFar}) expect_flag(true, {0, 7, 2000, 3000}, column);
+  for (const Indices& pointers : std::vector<Indices>{{1, 7, 2000, 3000},
+                                                      {0, 2000, 7, 3000},
+                                                      {0, 7, 2000, 2999},
+                                                      {0, 7, 2000, kFar},
+                                                      {0, INT64_MAX, INT64_MIN, 3000},
+                                                      {-kFar, -kFar, 0, 0}})
+    expect_flag(true, pointers, 0);
+}
+
 TEST_F(Cuda, AnIndexOutOfRangeSetsTheErrorFlag) {
   const Tensor logits = upload(Floats(2 * 5), {2, 5});
   const Tensor losses = upload(Floats(2), {2});

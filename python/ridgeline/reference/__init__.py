@@ -16,6 +16,7 @@ from ridgeline.reference.ordered import cumsum, topk
 from ridgeline.reference.random import draw_seed, dropout, seeded_dropout
 from ridgeline.reference.rotary import rope
 from ridgeline.reference.softmaxes import log_softmax, softmax
+from ridgeline.reference.sparse import index_add, scatter_add, spmm
 
 __all__ = [
     "add_rms_norm",
@@ -28,6 +29,7 @@ __all__ = [
     "geglu",
     "gelu",
     "group_norm",
+    "index_add",
     "layer_norm",
     "linear_cross_entropy",
     "linear_gelu",
@@ -42,10 +44,12 @@ __all__ = [
     "rms_norm",
     "rms_norm_mx",
     "rope",
+    "scatter_add",
     "seeded_dropout",
     "self_attention",
     "silu",
     "softmax",
+    "spmm",
     "swiglu",
     "swiglu_mx",
     "topk",

@@ -1,0 +1,101 @@
+// Checks and sorts indices.
+#include <limits>
+#include <utility>
+
+#include "core/checks.h"
+#include "cpu/sparse/engines.h"
+
+namespace rl::cpu {
+namespace {
+
+// Without a branch, so that it is vectorised.
+template <class Index>
+bool are_below(const Index* indices, int64_t step, int64_t count, int64_t limit) {
+  const auto last = static_cast<Index>(std::min<int64_t>(limit - 1, std::numeric_limits<Index>::max()));
+  using Bits = std::make_unsigned_t<Index>;
+  Bits signs = 0;
+  for (int64_t i = 0; i < count; ++i) signs |= indices[i * step] | (Bits(last) - Bits(indices[i * step]));
+  return static_cast<Index>(signs) >= 0;
+}
+
+}  // namespace
+
+void check_indices_ahead(Device& device, const Tensor& indices, int64_t limit) {
+  constexpr int64_t kPiece = 8192;
+  if (indices.empty()) return;
+  Tensor distinct = indices;
+  for (int dim = 0; dim < indices.rank; ++dim)
+    if (indices.stride(dim) == 0) distinct.shape[dim] = 1;
+  const OperandSource source[] = {{distinct, Role::kIn, 0}};
+  Operand operand[1];
+  const Layout layout = plan_layout(kAnyDim, 1, source, operand);
+  const int64_t pieces = ceil_div(layout.width(), kPiece);
+  const int64_t step = operand->strides[0] / size_of(indices.dtype);
+  device.parallel_for(layout.rows * pieces, distinct.numel() / 2, [&](int64_t begin, int64_t end) {
+    for (int64_t task = begin; task < end; ++task) {
+      const int64_t first = task % pieces * kPiece;
+      const int64_t count = std::min(kPiece, layout.width() - first);
+      const std::byte* data = operand->data + first * operand->strides[0];
+      layout.locate(task / pieces, [&](int dim, int64_t i) { data += i * operand->strides[dim]; });
+      const bool fits = indices.dtype == RL_INT64
+                            ? are_below(reinterpret_cast<const int64_t*>(data), step, count, limit)
+                            : are_below(reinterpret_cast<const int32_t*>(data), step, count, limit);
+      if (!fits) check_indices(distinct, limit);  // names the first bad one
+    }
+  });
+}
+
+void check_pointers_ahead(Device& /*device*/, const RowPointers& pointers, int64_t entries) {
+  int64_t last = pointers[0];
+  if (last != 0) fail(RL_ERROR_INDEX, "crow_indices starts at ", last, ", but must start at 0");
+  for (int64_t row = 0; row < pointers.rows; ++row) {
+    const int64_t next = pointers[row + 1];
+    if (next < last) fail(RL_ERROR_INDEX, "crow_indices falls from ", +last, " to ", +next, " in row ", +row);
+    last = next;
+  }
+  if (last != entries)
+    fail(RL_ERROR_INDEX, "crow_indices ends at ", last, ", but col_indices has ", entries, " entries");
+}
+
+// A radix sort from the lowest digit up, with one range of the pairs for each thread.
+template <class Index>
+Pairs<Index> sort_by_key(Device& device, Pairs<Index> pairs, int64_t count, int64_t limit) {
+  if (count <= 1 || limit <= 1) return pairs;
+  constexpr int kMostDigitBits = 13;
+  const int bits = std::bit_width(static_cast<uint64_t>(limit - 1));
+  const int64_t passes =
+      ceil_div(bits, std::clamp<int>(std::bit_width(static_cast<uint64_t>(count)), 4, kMostDigitBits));
+  const int digit_bits = static_cast<int>(ceil_div(bits, passes));
+  const int64_t digits = int64_t{1} << digit_bits;
+  const int64_t parts = device.threads_for(count);
+  Pairs<Index> spare = allocate_pairs<Index>(device, count);
+  auto* starts = device.allocate<Index>(parts * digits);
+  for (int shift = 0; shift < bits; shift += digit_bits) {
+    const auto each_pair = [&](auto f) {
+      device.parallel_for(parts, count, [&](int64_t begin, int64_t end) {
+        const int own_shift = shift;
+        const int64_t mask = digits - 1;
+        for (int64_t part = begin; part < end; ++part)
+          for (int64_t i = count * part / parts, last = count * (part + 1) / parts; i < last; ++i)
+            f(i, starts[part * (mask + 1) + (pairs.keys[i] >> own_shift & mask)]);
+      });
+    };
+    std::fill_n(starts, parts * digits, 0);
+    each_pair([](int64_t /*i*/, Index& seen) { ++seen; });
+    Index total = 0;
+    for (int64_t digit = 0; digit < digits; ++digit)
+      for (int64_t part = 0; part < parts; ++part) total += std::exchange(starts[part * digits + digit], total);
+    each_pair([from = pairs, to = spare](int64_t i, Index& next) {
+      const Index place = next++;
+      to.keys[place] = from.keys[i];
+      to.places[place] = from.places[i];
+    });
+    std::swap(pairs, spare);
+  }
+  return pairs;
+}
+
+template Pairs<int32_t> sort_by_key(Device&, Pairs<int32_t>, int64_t, int64_t);
+template Pairs<int64_t> sort_by_key(Device&, Pairs<int64_t>, int64_t, int64_t);
+
+}  // namespace rl::cpu

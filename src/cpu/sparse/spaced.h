@@ -1,0 +1,30 @@
+// Vectors of elements that lie any number of bytes apart.
+#pragma once
+
+#include "cpu/device.h"
+#include "cpu/lanes.h"
+
+namespace rl::cpu {
+
+template <class T>
+Lanes read_spaced(const std::byte* from, int64_t stride, auto count) {
+  if (stride == sizeof(T)) return read(reinterpret_cast<const T*>(from), count);
+  T near[kLanes] = {};
+  for (int i = 0; i < count; ++i) std::memcpy(near + i, from + i * stride, sizeof(T));
+  return read(near, Whole{});
+}
+
+template <class T>
+void write_spaced(Lanes x, std::byte* to, int64_t stride, auto count) {
+  if (stride == sizeof(T) && count > 1) return write(x, reinterpret_cast<T*>(to), count);
+  T near[kLanes];
+  write(x, near, Whole{});
+  for (int i = 0; i < count; ++i) std::memcpy(to + i * stride, near + i, sizeof(T));
+}
+
+[[gnu::always_inline]] inline void prefetch_bytes(const std::byte* from, int64_t bytes) {
+  for (int64_t at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(from + at);
+  __builtin_prefetch(from + bytes - 1);  // in a line of its own unless `from` is aligned
+}
+
+}  // namespace rl::cpu
