@@ -131,6 +131,8 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   if (place.link * gridDim.y + blockIdx.y >= job.band_tiles) return;
   if (job.resident) tile.prefetch(walks.from, place.from);
   follow_previous_kernel();
+  __shared__ std::byte* to;  // in a register it would be spilled, and come back from L2
+  if (threadIdx.x == 0) to = place.to;
   tile.load(walks.from, place.from);
   __syncthreads();
 
@@ -166,7 +168,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     tile.own_chunk(i) = chunk;
   }
   __syncthreads();
-  tile.store(walks.to, place.to);
+  tile.store(walks.to, to);
 }
 
 // Unlike a memset, it lets the next kernel start early.
