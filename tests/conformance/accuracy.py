@@ -17,6 +17,11 @@ def same_bits(left, right):
     return torch.equal(*(side.view(torch.uint8) for side in as_bytes))
 
 
+def in_float64(tensor):
+    """A complex number becomes a pair."""
+    return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).double()
+
+
 def shortfall(ours, truth, pytorch=None, *, error_bound=None, signal=None):
     """Says how `ours` misses the contract, or returns None.
 
@@ -28,7 +33,7 @@ def shortfall(ours, truth, pytorch=None, *, error_bound=None, signal=None):
         return f"has shape {list(ours.shape)}, not {list(truth.shape)}"
     if ours.numel() == 0:
         return None
-    ours, dtype, truth = ours.double(), ours.dtype, truth.double()
+    ours, dtype, truth = in_float64(ours), ours.dtype.to_real(), in_float64(truth)
     error = ours - truth
     finite = None
     if not math.isfinite(error.sum()):
@@ -45,12 +50,12 @@ def shortfall(ours, truth, pytorch=None, *, error_bound=None, signal=None):
     pytorch_error = None
     for order, slack in ((2, 1), (math.inf, WORST_ELEMENT_SLACK)):
         ours_size = size(error, order)
-        scale = max(size(truth, order), 0.0 if signal is None else size(signal, order))
+        scale = max(size(truth, order), 0.0 if signal is None else size(in_float64(signal), order))
         allowed = slack * (error_bound or torch.finfo(dtype).eps) * scale
         if ours_size > allowed and error_bound is None and pytorch is not None:
             if pytorch_error is None:
                 # An overflow in PyTorch earns no allowance.
-                pytorch_error = (pytorch().double() - truth).nan_to_num(0.0, 0.0, 0.0)
+                pytorch_error = (in_float64(pytorch()) - truth).nan_to_num(0.0, 0.0, 0.0)
             allowed = min(allowed + slack * 2 * size(pytorch_error, order), MOST_RELATIVE_ERROR * scale)
         if ours_size > allowed:
             where = _element(ours, truth, error.abs().nan_to_num(0.0))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from conformance.entry import FLOATS, Draw
+from conformance.entry import FLOATS, INEXACT, Draw
 from conformance.layouts import BROADCASTS, values_under
 from ridgeline import reference
 
@@ -55,6 +55,10 @@ def tensors_in(arguments):
     return {name: value for name, value in arguments.items() if isinstance(value, torch.Tensor)}
 
 
+def is_inexact(tensor):
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
 def main_operand(arguments):
     return next(name for name, tensor in tensors_in(arguments).items() if tensor.layout == torch.strided)
 
@@ -75,7 +79,7 @@ def widened(arguments):
 
     def widen(value):
         if isinstance(value, torch.Tensor):
-            return value.double() if value.dtype in FLOATS else value
+            return value.to(torch.promote_types(value.dtype, torch.float64)) if value.dtype in INEXACT else value
         return torch.float64 if isinstance(value, torch.dtype) and value in FLOATS else value
 
     return {name: widen(value) for name, value in arguments.items()}
@@ -125,7 +129,7 @@ class Problem:
         self.differentiated = [
             name
             for name, tensor in tensors_in(self.arguments).items()
-            if name in operator.differentiable and name not in case.frozen and tensor.is_floating_point()
+            if name in operator.differentiable and name not in case.frozen and is_inexact(tensor)
         ]
         self.reference = operator.reference
         if operator.random:
@@ -142,6 +146,8 @@ class Problem:
             if output.requires_grad and name != f"output {self.case.unused_output}":
                 unit = self.case.unit_gradient and output.dim() == 0
                 values = torch.ones(()) if unit else draw.normal(*output.shape).to(self.case.dtype)
+                if output.is_complex():
+                    values = torch.complex(values.float(), draw.normal(*output.shape))
                 self.incoming[name] = values_under(self.case.layout_of(GRADIENT), values)
         return self.packed_incoming(outputs)
 

@@ -11,6 +11,7 @@ from conformance import schedules
 from ridgeline import reference
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+INEXACT = (*FLOATS, torch.complex64)
 
 
 class Draw:
@@ -37,6 +38,10 @@ class Draw:
         per_row = (*shape[:1], *[1] * (len(shape) - 1))
         values = self.normal(*shape).add_(self.uniform(*per_row, low=-0.5, high=0.5))
         return values.mul_(self.uniform(*per_row, low=0.5 * scale, high=2 * scale)).to(self.dtype)
+
+    def complex(self, *shape):
+        """Two draws of `data`, in complex64."""
+        return torch.complex(self.data(*shape).float(), self.data(*shape).float())
 
     def weight(self, *shape):
         """Positive values in the case's weight dtype."""
@@ -80,6 +85,7 @@ class Operator:
     random: bool = False  # draws a seed from PyTorch's generator, which `definition` takes as `seed`
     uses_atomics: bool = False  # repeats its bits only under torch.use_deterministic_algorithms
     propagates_nan: bool = True
+    promotes_integers: bool = False  # instead of refusing them
 
     # What a PyTorch user would run instead, whose error sets the tolerance. The default is the definition.
     pytorch: Callable | None = None

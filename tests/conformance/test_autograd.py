@@ -11,6 +11,7 @@ from conformance.cases import (
     Case,
     Draw,
     Problem,
+    is_inexact,
     needing_gradients,
     on_device,
     outputs_of,
@@ -86,7 +87,7 @@ def noise_like(tensors):
 
 def scalar_of(outputs):
     """Not linear, so that the incoming gradient has a derivative too."""
-    return sum((out * noise + out.square()).sum() for out, noise in zip(outputs, noise_like(outputs), strict=True))
+    return sum((out * noise + out.square()).sum().real for out, noise in zip(outputs, noise_like(outputs), strict=True))
 
 
 def double_backward(function, operands):
@@ -124,7 +125,7 @@ def test_transform_is_right_or_raises(operator, transform, device):
         def transformed(function, arguments, names=problem.differentiated):
             def of_operands(*operands):
                 outputs = outputs_of(function(**arguments | dict(zip(names, operands, strict=True))))
-                return tuple(output for output in outputs.values() if output.is_floating_point())
+                return tuple(output for output in outputs.values() if is_inexact(output))
 
             return transform(of_operands, [arguments[name].clone() for name in names])
 

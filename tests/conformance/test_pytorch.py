@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from conformance.accuracy import same_bits, shortfall
 from conformance.cases import Problem, differentiate, on_device, outputs_of, tensors_in, usual_case
-from conformance.entry import FLOATS
+from conformance.entry import INEXACT
 from conformance.layouts import fetch
 from conformance.operators import OPERATORS, each_operator
 from conformance.schedules import pack_of
@@ -84,7 +84,7 @@ def test_autocast(operator, device):
         for name in problem.differentiated:
             assert results[f"gradient of {name}"].dtype == arguments[name].dtype
         for name, result in results.items():
-            if result.dtype in FLOATS and not operator.exact:
+            if result.dtype in INEXACT and not operator.exact:
                 bound = max(4 * torch.finfo(torch.bfloat16 if operator.autocast_narrows else dtype).eps, 2e-5)
                 assert shortfall(result.cpu(), problem.truth[name], error_bound=bound) is None, (name, dtype)
 

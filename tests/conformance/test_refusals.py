@@ -49,7 +49,7 @@ def test_bad_argument(operator, refusal, device):
     check(operator, usual_case(operator), device)
 
 
-@each_operator(lambda operator: torch.int32 not in operator.dtypes)
+@each_operator(lambda operator: torch.int32 not in operator.dtypes and not operator.promotes_integers)
 def test_integer_input(operator, device):
     arguments = good_arguments(operator, device)
     integers = {name: t.to(torch.int32) for name, t in tensors_in(arguments).items() if name not in operator.weights}

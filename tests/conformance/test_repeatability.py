@@ -9,7 +9,7 @@ import torch
 from conformance.accuracy import same_bits, shortfall
 from conformance.backends import BACKENDS
 from conformance.cases import Case, Problem, draw_arguments, on_device, outputs_of, rotation, usual_case
-from conformance.entry import FLOATS
+from conformance.entry import INEXACT
 from conformance.layouts import fetch
 from conformance.operators import each_operator
 from conformance.schedules import pack_of
@@ -90,9 +90,9 @@ def test_back_ends_agree(operator, other):
         with other.selected():
             (results,) = fetch(problem.run(operator.ours, other.device))
         for name, result in results.items():
-            if operator.exact or result.dtype not in FLOATS:
+            if operator.exact or result.dtype not in INEXACT:
                 assert same_bits(result, expected[name]), f"{name} of {problem.case}"
                 continue
             own_bound = operator.error_bound and operator.error_bound(name, result.dtype)
-            complaint = shortfall(result, expected[name], error_bound=own_bound or AGREEMENT[result.dtype])
+            complaint = shortfall(result, expected[name], error_bound=own_bound or AGREEMENT[result.dtype.to_real()])
             assert complaint is None, f"{name} of {problem.case} {complaint}"

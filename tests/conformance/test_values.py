@@ -24,6 +24,7 @@ from conformance.cases import (
     rotation,
     tensors_in,
     usual_case,
+    widened,
 )
 from conformance.entry import FLOATS
 from conformance.layouts import LAYOUTS, WRITABLE
@@ -184,6 +185,6 @@ def test_one_case_per_schedule(operator, device):
 @each_operator(lambda operator: not operator.exact)
 def test_float64_runs_the_definition(operator, device):
     problem = Problem(operator, usual_case(operator), device)
-    problem.arguments |= {n: t.double() for n, t in tensors_in(problem.arguments).items() if t.dtype in FLOATS}
+    problem.arguments |= tensors_in(widened(problem.arguments))
     for name, result in problem.run(operator.ours, device).items():
         torch.testing.assert_close(result.cpu(), problem.truth[name], rtol=1e-11, atol=1e-12)

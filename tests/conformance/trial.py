@@ -8,7 +8,7 @@ import torch
 
 from conformance.accuracy import same_bits, shortfall
 from conformance.cases import GRADIENT, OUT, differentiate, outputs_of, problem_of, seed_generator, tensors_in
-from conformance.entry import FLOATS
+from conformance.entry import INEXACT
 from conformance.layouts import GUARD_BYTES, Placed, fetch
 
 # The rounding error of a few values is too noisy to compare with PyTorch's. A result that misses the bound is
@@ -162,7 +162,7 @@ def _complaint(name, attempts, pytorch_device):
         return parts[0] if len(parts) == 1 else torch.cat([part.reshape(-1) for part in parts])
 
     ours, truth = joined(lambda _, results: results[name]), joined(lambda problem, _: problem.truth[key])
-    if operator.exact or ours.dtype not in FLOATS:
+    if operator.exact or ours.dtype not in INEXACT:
         return None if same_bits(ours, truth) else "differs from the definition"
     return shortfall(
         ours,

@@ -20,8 +20,12 @@ def _as_tuple(result: Any) -> Tensors:
     return (result,) if isinstance(result, Tensor) else tuple(result)
 
 
+def _is_inexact(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
 def _widen(tensor: Tensor) -> Tensor:
-    if not (tensor.is_floating_point() or tensor.is_complex()):
+    if not _is_inexact(tensor):
         return tensor
     return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float64)).requires_grad_(tensor.requires_grad)
 
@@ -108,7 +112,7 @@ class Workload:
         if not train:
             return Sample(self.inputs)
         inputs = tuple(
-            tensor.detach().requires_grad_(tensor.is_floating_point() and position not in self.constants)
+            tensor.detach().requires_grad_(_is_inexact(tensor) and position not in self.constants)
             for position, tensor in enumerate(self.inputs)
         )
         outputs = _as_tuple(self.ours(*self.inputs))
