@@ -6,6 +6,7 @@
 #include "ridgeline/attention.h"
 #include "ridgeline/core.h"
 #include "ridgeline/dropout.h"
+#include "ridgeline/fft.h"
 #include "ridgeline/group_norm.h"
 #include "ridgeline/hyper_connections.h"
 #include "ridgeline/linear.h"

@@ -8,6 +8,7 @@ from ridgeline._library import __version__ as __version__
 from ridgeline.ops.activations import *
 from ridgeline.ops.attention import *
 from ridgeline.ops.dropout import *
+from ridgeline.ops.fourier import *
 from ridgeline.ops.gated import *
 from ridgeline.ops.group_norm import *
 from ridgeline.ops.hyper_connections import *

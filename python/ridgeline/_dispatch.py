@@ -31,6 +31,7 @@ _SCHEMA_TYPES: dict[Any, str] = {
     Tensor | None: "Tensor?",
     bool: "bool",
     int: "SymInt",
+    list[int]: "SymInt[]",
     float: "float",
     torch.dtype: "ScalarType",
 }

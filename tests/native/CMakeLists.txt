@@ -19,7 +19,8 @@ endfunction()
 
 ridgeline_test(api_test attention_test.cpp c_api_test.cpp c_caller.c context_test.cpp cpp_api_test.cpp linear_test.cpp
                mx_test.cpp ordered_test.cpp)
-target_sources(api_test PRIVATE sparse_test.cpp)
+target_sources(api_test PRIVATE fft_test.cpp sparse_test.cpp)
+target_include_directories(api_test PRIVATE "${PROJECT_SOURCE_DIR}/src")
 target_link_libraries(api_test PRIVATE GTest::gtest_main Threads::Threads)
 
 ridgeline_test(c_example "${PROJECT_SOURCE_DIR}/examples/rms_norm.c")

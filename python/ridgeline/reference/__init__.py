@@ -7,6 +7,7 @@ against them.
 
 from ridgeline.reference.activations import bias_add, geglu, gelu, silu, swiglu
 from ridgeline.reference.attentions import attention, self_attention
+from ridgeline.reference.fourier import fft, fftn, ifft, ifftn, irfft, irfftn, rfft, rfftn
 from ridgeline.reference.hyper_connections import mhc_head, mhc_post, mhc_pre, norm_fn
 from ridgeline.reference.linear import linear_cross_entropy, linear_gelu
 from ridgeline.reference.losses import cross_entropy
@@ -26,10 +27,16 @@ __all__ = [
     "cumsum",
     "draw_seed",
     "dropout",
+    "fft",
+    "fftn",
     "geglu",
     "gelu",
     "group_norm",
+    "ifft",
+    "ifftn",
     "index_add",
+    "irfft",
+    "irfftn",
     "layer_norm",
     "linear_cross_entropy",
     "linear_gelu",
@@ -41,6 +48,8 @@ __all__ = [
     "mx_fake_quantize",
     "mx_quantize",
     "norm_fn",
+    "rfft",
+    "rfftn",
     "rms_norm",
     "rms_norm_mx",
     "rope",

@@ -1,0 +1,32 @@
+// Fourier transforms on a GPU: on the chip in one pass, or by cuFFT.
+#pragma once
+
+#include "core/fft_lines.h"
+#include "gpu/device.cuh"
+
+namespace rl::gpu {
+
+// These return false, having done nothing, for lines that they cannot take.
+bool transform_few_lines(Device& device, const fourier::Lines& lines);
+bool transform_in_blocks(Device& device, const fourier::Lines& lines);
+bool transform_in_clusters(Device& device, const fourier::Lines& lines);
+
+// Fails with RL_ERROR_UNSUPPORTED, having done nothing, if cuFFT is missing or cannot make its plan now.
+void transform_with_cufft(Device& device, const fourier::Lines& lines);
+
+// Whether the tensors' lengths, dtypes or strides are beyond cuFFT.
+bool cufft_needs_copies(const fourier::Lines& lines);
+
+void clear_lines(const Device& device, const fourier::Lines& lines);
+
+// The output must also have all its frequencies.
+inline bool is_dense_and_complex(const fourier::Lines& lines) {
+  const auto suits = [](const fourier::Side& side) {
+    return side.dtype == RL_COMPLEX64 && side.strides[0] == size_of(RL_COMPLEX64);
+  };
+  return lines.kind == fourier::Kind::kComplex && suits(lines.in) && suits(lines.out) && lines.out.length == lines.n;
+}
+
+void transform_lines(Device& device, const fourier::Lines& lines);
+
+}  // namespace rl::gpu

@@ -1,0 +1,220 @@
+"""What the conformance suite does not see of the Fourier transforms: every length, the caches, and the example."""
+
+import concurrent.futures
+import math
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import ridgeline
+from conformance.accuracy import assert_accurate, in_float64, same_bits
+
+NAMES = ("fft", "ifft", "rfft", "irfft")
+# Every radix, Rader's and Bluestein's algorithm, and both sides of what a tile, a block and a cluster hold.
+LENGTHS = [
+    *range(1, 68),
+    *(94, 100, 121, 128, 169, 243, 256, 257, 400, 625, 1000, 1009, 1024, 1088, 2018, 2038, 2048, 4096, 4099),
+    *(8192, 14407, 16384, 20000, 28672, 32768, 44100, 48000, 57344, 65536, 65537, 131072, 200006),
+]
+# More than a cache has plans.
+MANY_LENGTHS = range(130, 430)
+
+
+def input_of(name, rows, n, device="cpu", seed=0):
+    shape = (rows, n // 2 + 1 if name == "irfft" else n)
+    dtype = torch.float32 if name == "rfft" else torch.complex64
+    return torch.randn(shape, dtype=dtype, generator=torch.Generator().manual_seed(seed)).to(device)
+
+
+def exact(name, input, *args, **options):
+    wide = input.cpu().to(torch.promote_types(input.dtype, torch.float64))
+    return getattr(torch.fft, name)(wide, *args, **options)
+
+
+def error_of(result, truth):
+    return float((in_float64(result.cpu()) - in_float64(truth)).norm() / truth.norm())
+
+
+def assert_close(name, input, *args, **options):
+    """Within a few roundings: a quicker check than against PyTorch's own error."""
+    error = error_of(getattr(ridgeline, name)(input, *args, **options), exact(name, input, *args, **options))
+    assert error < 4e-7, (name, input.shape, args, options)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_error_at_each_length(name, backend):
+    for n in LENGTHS if backend.thorough and backend.device == "cpu" else LENGTHS[::9]:  # cuFFT plans slowly
+        input = input_of(name, max(8192 // n, 17 if n <= 1024 else 1), n, backend.device)
+        if name == "irfft":  # cuFFT does not always ignore these
+            input.imag[:, 0] = 0
+            input.imag[:, -1] *= n % 2
+        before = input.clone()
+        ours = getattr(ridgeline, name)(input, n)
+        assert same_bits(input, before), n
+        truth = exact(name, input, n)
+        # The shortest transforms are nearly exact, so one rounding is allowed.
+        allowed = max(2 * error_of(getattr(torch.fft, name)(input, n), truth), 2**-24)
+        assert error_of(ours, truth) <= allowed, n
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_each_length_along_an_inner_axis(name, backend):
+    """On a GPU, that takes our own kernel whatever the batch."""
+    for n in (n for n in LENGTHS if n <= 2048):
+        assert_close(name, input_of(name, 5, n, backend.device).T.contiguous(), n, 0)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("n", [400, 1009, 2038, 12000, 22050, 32768, 65536])
+def test_batches_that_fill_a_gpu(n):
+    for name in NAMES[1:] if n < 32768 else NAMES[:2]:
+        few = input_of(name, 3, n, "cuda")
+        results = getattr(ridgeline, name)(few.repeat(2**23 // (3 * n), 1), n).unflatten(0, (-1, 3))
+        assert (results == results[0]).all() and error_of(results[0], exact(name, few, n)) < 4e-7, name
+
+
+@pytest.mark.cuda
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("n", [64, 512, 8000, 32768, 65536])
+def test_padded_lines_in_a_block_or_a_cluster(n):
+    assert_close("ifft", input_of("ifft", 2, n - 3, "cuda"), n)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_long_lines_along_an_inner_axis(name, device):
+    input = input_of(name, 9, 16384, device).T.contiguous()
+    assert_close(name, input, dim=0)
+    assert_close(name + "n", input, dim=(0,))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_single_short_line(name, device):
+    for n in (64, 100, 250, 1009, 1024, 2038):
+        assert_close(name, input_of(name, 1, n, device), n)
+
+
+@pytest.mark.parametrize("name", ["fft", "irfft"])
+def test_four_million_points(name, device):
+    assert_close(name, input_of(name, 1, 2**22, device), 2**22)
+
+
+@pytest.mark.parametrize("n", [16, 47, 74, 400, 32768, 70002])
+def test_a_nan_stays_in_its_line(n, device):
+    for name in NAMES:
+        input = input_of(name, 3, n, device)
+        clean = getattr(ridgeline, name)(input, n)
+        input[1, 1] = math.nan
+        spoilt = getattr(ridgeline, name)(input, n)
+        # An algorithm may skip the terms whose coefficient is zero, as cuFFT does.
+        assert spoilt[1].isnan().sum() > spoilt.shape[1] / 2 and same_bits(spoilt[::2], clean[::2]), name
+
+
+@pytest.mark.parametrize("n", [15, 16, 47, 94, 70001, 131072])
+def test_a_real_signal_has_real_edges(n, device):
+    edges = [0, n // 2] if n % 2 == 0 else [0]
+    spectrum = ridgeline.rfft(input_of("rfft", 2, n, device))
+    assert not spectrum.imag[:, edges].any()
+    signal = ridgeline.irfft(spectrum, n)
+    spectrum.imag[:, edges] = 1e6
+    assert same_bits(ridgeline.irfft(spectrum, n), signal)
+
+
+def test_overlapping_frames_and_interleaved_pairs_are_used_in_place(device):
+    audio = input_of("rfft", 1, 4000, device)[0]
+    assert_close("rfft", audio.unfold(0, 400, 161))
+    pairs = audio.view(20, 100, 2)
+    truth = exact("fft", torch.view_as_complex(pairs))
+    ridgeline.fft(torch.view_as_complex(pairs), out=torch.view_as_complex(pairs))
+    assert error_of(torch.view_as_complex(pairs), truth) < 4e-7
+
+
+def test_conjugated_views_integers_and_defaults_are_as_in_pytorch(device):
+    x = input_of("fft", 24, 10, device).view(4, 6, 10)
+    samples = torch.arange(-30, 30, dtype=torch.int16, device=device).view(6, 10)
+    calls = [
+        *[(name, (x.conj(),)) for name in ("fft", "irfft", "fftn", "irfftn")],
+        *[(name, (samples,)) for name in (*NAMES, "rfftn")],
+        ("irfftn", (x, (-1, -1))),
+        ("rfftn", (x.real, None, (2, 0))),
+        ("ifftn", (x, 5, 1)),
+        ("fftn", (x, None, ())),
+        ("fftn", (x.view(2, 2, 2, 3, 1, 2, 5, 1),)),
+    ]
+    for name, (input, *args) in calls:
+        ours = getattr(ridgeline, name)(input, *args)
+        truth = exact(name, input, *args) if input.dim() < 8 else exact(name, input.squeeze()).view(input.shape)
+        assert ours.shape == truth.shape and ours.is_complex() == truth.is_complex(), (name, args)
+        assert error_of(ours, truth) < 4e-7, (name, args)
+
+
+def test_an_empty_line_is_padded_with_zeros(device):
+    for name in NAMES:
+        result = getattr(ridgeline, name)(torch.empty(3, 0, device=device), 6)
+        assert result.shape == (3, 4 if name == "rfft" else 6) and not result.any()
+        with pytest.raises(RuntimeError, match="number of data points"):
+            getattr(ridgeline, name)(torch.empty(3, 0, device=device))
+
+
+def test_out_does_not_set_the_length(device):
+    with pytest.raises(ValueError, match=r"irfft: out must be torch.float32 \[2, 8\]"):
+        ridgeline.irfft(input_of("irfft", 2, 8, device), out=torch.empty(2, 9, device=device))
+
+
+def test_threads_that_evict_each_others_plans(device):
+    inputs = [input_of("fft", 2, n, device).T.contiguous().T for n in MANY_LENGTHS]
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        results = list(pool.map(ridgeline.fft, inputs * 2))
+    for input, first, again in zip(inputs, results, results[len(inputs) :], strict=False):
+        assert same_bits(first, again) and error_of(first, exact("fft", input)) < 4e-7
+
+
+@pytest.mark.cuda
+def test_a_graph_keeps_the_plans_that_were_made_while_it_was_captured():
+    # Lengths that no other test has.
+    inputs = [input_of("fft", rows, n, "cuda") for rows, n in ((3, 1013), (3, 1350), (120, 36864), (2, 3 * 2**17))]
+    unplanned = input_of("fft", 1, 262147, "cuda")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = [ridgeline.ifft(input) for input in inputs]
+        with pytest.raises(RuntimeError, match="262147 during a capture"):
+            ridgeline.fft(unplanned)
+    for n in MANY_LENGTHS:
+        ridgeline.fft(inputs[1][:, :100], n)
+    graph.replay()
+    for input, result in zip(inputs, results, strict=True):
+        assert error_of(result, exact("ifft", input)) < 1e-6
+
+
+@pytest.mark.cuda
+def test_streams_share_a_cufft_plan():
+    inputs = [input_of("fft", 2, 300007, "cuda", seed) for seed in range(4)]
+    expected = [ridgeline.fft(input) for input in inputs]
+    torch.cuda.synchronize()
+
+    def on_a_stream(input):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return [ridgeline.fft(input) for _ in range(5)]
+
+    with concurrent.futures.ThreadPoolExecutor(len(inputs)) as pool:
+        results = list(pool.map(on_a_stream, inputs))
+    torch.cuda.synchronize()
+    assert all(same_bits(result, alone) for some, alone in zip(results, expected, strict=True) for result in some)
+
+
+@pytest.mark.huge
+@pytest.mark.xdist_group("huge")
+def test_over_four_billion_elements(device):
+    small = input_of("rfft", 251, 256, device).bfloat16()
+    spectra = ridgeline.rfft(small.repeat(2**32 // small.numel() + 2, 1))
+    for part in (spectra[:251], spectra[-251:]):
+        assert_accurate(part, ridgeline.rfft(small))
+
+
+def test_log_mel_example_matches_whisper(device, monkeypatch, capsys):
+    pytest.importorskip("transformers")
+    monkeypatch.setattr(sys, "argv", ["log_mel.py", "--device", device])
+    runpy.run_path(str(Path(__file__).parents[1] / "examples" / "log_mel.py"), run_name="__main__")
+    assert "[80, 3000] features" in capsys.readouterr().out
