@@ -234,6 +234,14 @@ def test_the_lowest_number_as_a_mask(dtype, device):
     assert_accurate(ridgeline.attention(query, key, value, mask, enable_gqa=True), truth, rounded)
 
 
+def test_huge_scores(device):
+    value = torch.randn(1, 2, 300, 64, generator=torch.Generator().manual_seed(0)).half().to(device)
+    for size in (20_000, 30_000):
+        same = torch.full_like(value, size)
+        mean = value.float().mean(2, keepdim=True).expand_as(value).half()
+        torch.testing.assert_close(ridgeline.attention(same, same, value), mean)
+
+
 def test_a_mask_has_a_gradient(device):
     tensors = [*operands(device, torch.float32, 5, 9), torch.zeros(5, 9, device=device, requires_grad=True)]
     expected = with_gradients(F.scaled_dot_product_attention, tensors)

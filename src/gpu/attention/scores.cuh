@@ -199,8 +199,11 @@ struct RunningSoftmax {
 
   Tally rows[2];
 
+  // A fused exponent keeps the rounding error of peak * rate, which past this could make every weight 0 or infinite.
+  RL_FN bool may_fuse(float rate) const { return fmaxf(fabsf(rows[0].peak), fabsf(rows[1].peak)) * rate < 0x1p20F; }
+
   // Turns scores into weights. If it returns true, what was made of earlier weights must be scaled by `factors`.
-  // `kFused` saves an instruction per score, but overflows on the huge numbers that masks hold.
+  // `kFused` saves an instruction per score where peaks are moderate, which a mask's huge numbers are not.
   template <bool kFused, int N>
   RL_FN bool weigh(float (&scores)[N], float rate, float (&factors)[2]) {
     float highest[4] = {scores[0], scores[1], scores[2], scores[3]};
@@ -217,7 +220,12 @@ struct RunningSoftmax {
         factors[half] = rows[half].raise_to(outgrows(half) ? peaks[half] : rows[half].peak, rate);
       }
     }
-    const float bases[2] = {rows[0].base(), rows[1].base()};
+    float bases[2] = {rows[0].base(), rows[1].base()};
+    if (kFused && !__all_sync(~0U, may_fuse(rate))) [[unlikely]] {
+      RL_UNROLL
+      for (int i = 0; i < N; ++i) scores[i] -= bases[half_of(i)];
+      bases[0] = bases[1] = 0;
+    }
     float sums[4];
     RL_UNROLL
     for (int i = 0; i < N; ++i) {
@@ -246,7 +254,7 @@ struct RunningSoftmax {
       weights[i / 8][i / 2 % 4] = narrow_pair(pair[0], pair[1], T{});
     }
     const float upper = sums[0] + sums[1], lower = sums[2] + sums[3];
-    if (!__all_sync(~0U, upper + lower <= kLargestSum)) return false;
+    if (!__all_sync(~0U, upper + lower <= kLargestSum && may_fuse(rate))) return false;
     rows[0].sum += upper, rows[1].sum += lower;
     return true;
   }
