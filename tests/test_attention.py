@@ -9,6 +9,7 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 import ridgeline
 from conformance.accuracy import assert_accurate, same_bits
@@ -246,6 +247,83 @@ def test_a_mask_has_a_gradient(device):
     tensors = [*operands(device, torch.float32, 5, 9), torch.zeros(5, 9, device=device, requires_grad=True)]
     expected = with_gradients(F.scaled_dot_product_attention, tensors)
     torch.testing.assert_close(with_gradients(ridgeline.attention, tensors), expected)
+
+
+@pytest.mark.parametrize("trained", [False, True])
+def test_autocast_narrows_the_operands_and_nothing_else(trained, device):
+    tensors = operands(device, torch.float32, 40, 90)
+    mask = torch.randn(40, 90, device=device, requires_grad=trained)
+    attend = functools.partial(ridgeline.attention, attn_mask=mask, enable_gqa=True, return_lse=True)
+    with torch.autocast(device, torch.bfloat16):
+        results = attend(*tensors)
+    assert [result.dtype for result in results] == [torch.bfloat16, torch.float32]
+    assert all(map(torch.equal, results, attend(*(tensor.bfloat16() for tensor in tensors))))
+
+
+def test_a_float64_mask_takes_the_reference(device):
+    tensors = [*operands(device, torch.float32, 5, 9), torch.randn(5, 9, dtype=torch.float64, device=device)]
+    assert torch.equal(ridgeline.attention(*tensors, enable_gqa=True), reference.attention(*tensors, enable_gqa=True))
+
+
+MISFITS = {
+    "more mask rows than queries": ({"query": (2, 4, 1, 8)}, "mask has shape"),
+    "mask of rank 5": ({"attn_mask": (3, 2, 4, 5, 7)}, "mask has shape"),
+    "mask of other keys": ({"attn_mask": (5, 6)}, "mask has shape"),
+    "heads that do not divide": ({"query": (2, 3, 5, 8)}, "3 heads"),
+    "fewer heads than key heads": ({"query": (2, 1, 5, 8)}, "1 heads"),
+    "keys of another size": ({"key": (2, 2, 7, 6)}, "key"),
+    "fewer values than keys": ({"value": (2, 2, 6, 8)}, "value"),
+    "mixed dtypes": ({"key": torch.ones(2, 2, 7, 8).half()}, "float16"),
+    "one length": ({"key_lengths": torch.tensor([3])}, "key_lengths"),
+    "lengths of rank 2": ({"key_lengths": torch.tensor([[3], [3]])}, "key_lengths"),
+    "lengths of floats": ({"key_lengths": torch.tensor([2.5, 3])}, "key_lengths"),
+}
+each_path = pytest.mark.parametrize("path", ["native", "trained mask", "float64"])
+
+
+def attend_on(path, **changes):
+    """A call on the CPU, in which a shape stands for a tensor."""
+    shapes = {"query": (2, 4, 5, 8), "key": (2, 2, 7, 8), "value": (2, 2, 7, 8), "attn_mask": (5, 7)}
+    dtype = torch.float64 if path == "float64" else torch.float32
+    arguments = {n: torch.ones(a, dtype=dtype) if isinstance(a, tuple) else a for n, a in (shapes | changes).items()}
+    arguments["attn_mask"].requires_grad_(path == "trained mask")
+    return ridgeline.attention(**arguments, enable_gqa=True)
+
+
+@each_path
+@pytest.mark.parametrize("misfit", MISFITS)
+def test_every_path_refuses_what_does_not_fit(misfit, path):
+    changes, mention = MISFITS[misfit]
+    with pytest.raises(ridgeline.ArgumentError, match=f"attention: .*{mention}"):
+        attend_on(path, **changes)
+
+
+@each_path
+@pytest.mark.parametrize("length", [-1, 8])
+def test_every_path_refuses_a_length_out_of_range(length, path):
+    assert attend_on(path, key_lengths=torch.tensor([0, 7])).isfinite().all()
+    with pytest.raises(IndexError, match=f"key_lengths.* {length} "):
+        attend_on(path, key_lengths=torch.tensor([3, length]))
+
+
+@pytest.mark.parametrize(("bias", "diagonal"), [(causal_upper_left, 0), (causal_lower_right, 4)])
+def test_pytorchs_causal_biases(bias, diagonal, device):
+    tensors = operands(device, torch.float32, 5, 9)
+    allowed = torch.ones(5, 9, dtype=torch.bool, device=device).tril(diagonal)
+    expected = with_gradients(F.scaled_dot_product_attention, tensors, attn_mask=allowed)
+    torch.testing.assert_close(with_gradients(ridgeline.attention, tensors, attn_mask=bias(5, 9)), expected)
+    for mask, options in ((bias(5, 8), {}), (bias(5, 9), {"is_causal": True})):
+        with pytest.raises(ridgeline.ArgumentError, match="CausalBias"):
+            ridgeline.attention(*tensors, mask, enable_gqa=True, **options)
+    weights = [torch.randn(shape, device=device) / 4 for shape in ((2, 5, 16), (48, 16), (16, 16))]
+    project = functools.partial(ridgeline.self_attention, *weights, 2)
+    assert torch.equal(project(attn_mask=bias(5, 5)), project(is_causal=True))
+
+
+def test_a_value_of_lower_rank_broadcasts(device):
+    """Its first two sizes are those of the key, but mean something else."""
+    tensors = [torch.randn(shape, device=device) for shape in ((4, 4, 5, 8), (4, 4, 4, 8), (4, 4, 8))]
+    torch.testing.assert_close(ridgeline.attention(*tensors), F.scaled_dot_product_attention(*tensors))
 
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)

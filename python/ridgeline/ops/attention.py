@@ -1,6 +1,7 @@
 """Scaled dot-product attention, and self-attention with its projections."""
 
 import math
+import sys
 from typing import Any, Literal
 
 import torch
@@ -9,8 +10,8 @@ from torch import Tensor
 
 from ridgeline._dispatch import Grads, Native, Needs, kernel, needs_grad
 from ridgeline._library import ArgumentError
-from ridgeline._torch_private import is_any_autocast_enabled
 from ridgeline.ops._common import choose, vjp
+from ridgeline.ops._products import for_product
 
 __all__ = ["attention", "self_attention"]
 
@@ -41,11 +42,14 @@ def attention(
     the keys less than `window` positions away that `is_causal`, `attn_mask` and `key_lengths` ([B], on the device) all
     allow. `softcap` bounds the scaled scores with tanh. `return_lse` returns `(output, log-sum-exp)`.
     """
-    if is_any_autocast_enabled():
-        query, key, value = _autocast(query), _autocast(key), _autocast(value)
-    shape, key_shape = query.shape, key.shape
+    query, key, value = for_product(query, key, value)
+    shape, key_shape, value_shape = query.shape, key.shape, value.shape
+    if attn_mask is not None and _is_causal_bias(attn_mask):
+        causal_anchor = _anchor_of("attention", attn_mask, (*shape[-2:-1], *key_shape[-2:-1]), is_causal, causal_anchor)
+        attn_mask, is_causal = None, True
     leading = None
-    if not (len(shape) == len(key_shape) == 4 and shape[0] == key_shape[0] and key_shape[:2] == value.shape[:2]):
+    have_rank_4 = len(shape) == len(key_shape) == len(value_shape) == 4
+    if not (have_rank_4 and shape[0] == key_shape[0] and key_shape[:2] == value_shape[:2]):
         leading, query, key, value, attn_mask, key_lengths = _as_rank_4(
             query, key, value, attn_mask, key_lengths, enable_gqa
         )
@@ -99,6 +103,9 @@ def self_attention(
     """
     key_heads = num_heads if num_kv_heads is None else num_kv_heads
     head_size = _check_projections(input, qkv_weight, out_weight, qkv_bias, out_bias, num_heads, key_heads)
+    if attn_mask is not None and _is_causal_bias(attn_mask):
+        causal_anchor = _anchor_of("self_attention", attn_mask, (input.size(1),) * 2, is_causal, causal_anchor)
+        attn_mask, is_causal = None, True
     options = _options(
         "self_attention",
         input,
@@ -119,11 +126,23 @@ def self_attention(
     return (output, lse) if return_lse else output
 
 
-def _autocast(tensor: Tensor) -> Tensor:
-    device_type = tensor.device.type
-    if tensor.is_floating_point() and tensor.dtype != torch.float64 and torch.is_autocast_enabled(device_type):
-        return tensor.to(torch.get_autocast_dtype(device_type))
-    return tensor
+def _is_causal_bias(mask: Tensor) -> bool:
+    if type(mask) is Tensor:
+        return False
+    module = sys.modules.get("torch.nn.attention.bias")  # slow to import, and whoever holds a bias has done so
+    return module is not None and isinstance(mask, module.CausalBias)
+
+
+def _anchor_of(
+    operator: str, bias: Any, lengths: tuple[int, ...], is_causal: bool, anchor: str
+) -> Literal["top_left", "bottom_right"]:
+    """The anchor that a CausalBias stands for. Its elements are uninitialized memory."""
+    if is_causal or anchor != "top_left":
+        raise ArgumentError(f"{operator}: attn_mask is a CausalBias, so is_causal and causal_anchor must not be set")
+    sizes = (bias.seq_len_q, bias.seq_len_kv)
+    if sizes != lengths:
+        raise ArgumentError(f"{operator}: attn_mask is a CausalBias of {list(sizes)}, but must be of {list(lengths)}")
+    return "bottom_right" if bias.variant.name == "LOWER_RIGHT" else "top_left"
 
 
 def _options(
@@ -254,8 +273,39 @@ def _split_heads(tokens: Tensor, *counts: int) -> list[Tensor]:
     return list(heads.split_with_sizes(counts, 1))
 
 
+def _check_for_reference(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> None:
+    """What the library would refuse, and the reference would broadcast or promote. The operands have rank 4."""
+    if not (query.is_floating_point() and query.dtype == key.dtype == value.dtype):
+        dtypes = f"query has dtype {query.dtype}, key {key.dtype} and value {value.dtype}"
+        raise ArgumentError(f"attention: {dtypes}, but they must share a floating-point one")
+    heads, key_heads = query.size(1), key.size(1)
+    if heads != key_heads and not (0 < key_heads < heads and heads % key_heads == 0):
+        raise ArgumentError(f"attention: query has {heads} heads, which is no multiple of the {key_heads} of key")
+    if key.size(3) != query.size(3) or value.size(2) != key.size(2):
+        raise _mismatch((query, key, value), "key must have the head size of query and the length of value")
+    if mask is not None:
+        scores = [*query.shape[:3], key.size(2)]
+        if mask.dim() > 4 or any(a != 1 and a != b for a, b in zip(mask.shape[::-1], scores[::-1], strict=False)):
+            raise ArgumentError(f"attention: mask has shape {list(mask.shape)}, which does not broadcast to {scores}")
+
+
+def _checked_lengths(lengths: Tensor, batch: int, keys: int) -> Tensor:
+    if lengths.dtype not in (torch.int32, torch.int64):
+        raise ArgumentError(f"attention: key_lengths has dtype {lengths.dtype}, but must be int32 or int64")
+    if lengths.shape != (batch,):
+        raise ArgumentError(f"attention: key_lengths has shape {list(lengths.shape)}, but must have [{batch}]")
+    try:  # A lookup checks the range without waiting for a GPU, and can be traced.
+        return torch.arange(keys + 1, device=lengths.device).index_select(0, lengths)
+    except IndexError:
+        wrong = int(lengths[(lengths < 0) | (lengths > keys)][0])
+        raise IndexError(f"attention: key_lengths {wrong} is out of range [0, {keys}]") from None
+
+
 def _attention_reference(reference: Any, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Any:
     mask, key_lengths, seed, dropout_p, scale, causal, anchor, window, softcap = options
+    _check_for_reference(query, key, value, mask)
+    if key_lengths is not None:
+        key_lengths = _checked_lengths(key_lengths, query.size(0), key.size(2))
     return reference.attention(
         *(query, key, value, mask, dropout_p, causal, scale, True),
         causal_anchor=_ANCHOR_NAMES[anchor],

@@ -1,5 +1,8 @@
 """The first and the last step of every definition."""
 
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -9,6 +12,11 @@ def widen(tensor: Tensor) -> Tensor:
     if not tensor.is_floating_point():
         raise ValueError(f"expected a floating-point tensor, got {tensor.dtype}")
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    """A context in which products of widened tensors stay wide."""
+    return torch.autocast(device.type, enabled=False) if torch.amp.is_autocast_available(device.type) else nullcontext()
 
 
 def common_dtype(first: Tensor, second: Tensor) -> torch.dtype:

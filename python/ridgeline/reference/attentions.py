@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ridgeline.reference._common import widen
+from ridgeline.reference._common import widen, without_autocast
 from ridgeline.reference.random import draw_seed, philox
 
 _DROPOUT_BLOCK = 16
@@ -38,7 +38,8 @@ def attention(
         rank = max(query.dim(), key.dim(), value.dim())
         unused = torch.arange(key.size(-2), device=key.device)[:, None] >= key_lengths.reshape(-1, *[1] * (rank - 1))
         key, value = key.masked_fill(unused, 0), value.masked_fill(unused, 0)
-    scores = query @ key.mT * (query.size(-1) ** -0.5 if scale is None else scale)
+    with without_autocast(query.device):
+        scores = query @ key.mT * (query.size(-1) ** -0.5 if scale is None else scale)
     if softcap is not None:
         scores = torch.tanh(scores / softcap) * softcap
     if attn_mask is not None and attn_mask.is_floating_point():
@@ -54,7 +55,8 @@ def attention(
     if dropout_p > 0:
         kept = kept_scores(scores.shape, draw_seed(query.device) if seed is None else seed, dropout_p)
         weights = weights * kept * (1 / (1 - dropout_p) if dropout_p < 1 else 0)
-    output = (weights @ value).to(dtype)
+    with without_autocast(query.device):
+        output = (weights @ value).to(dtype)
     return (output, scores.logsumexp(-1).masked_fill(blind.squeeze(-1), -math.inf)) if return_lse else output
 
 
