@@ -150,6 +150,36 @@ def test_conjugated_views_integers_and_defaults_are_as_in_pytorch(device):
         assert error_of(ours, truth) < 4e-7, (name, args)
 
 
+@pytest.mark.parametrize("name", ["rfft", "rfftn"])
+def test_a_complex_input_to_a_real_transform_is_a_type_error_too(name, device):
+    for dtype in (torch.complex64, torch.complex128):
+        with pytest.raises(TypeError, match=f"{name}: input must be real") as raised:
+            getattr(ridgeline, name)(torch.ones(4, dtype=dtype, device=device))
+        assert isinstance(raised.value, ridgeline.ArgumentError)
+
+
+@pytest.mark.parametrize("name", ["fftn", "ifftn"])
+@pytest.mark.parametrize("shape", [(), (3, 0), (2, 3, 1, 2, 2, 1, 2, 5)], ids=str)
+def test_no_dimension_at_any_rank(name, shape, device):
+    transform = getattr(ridgeline, name)
+    input = torch.randn(shape, dtype=torch.complex64, device=device, requires_grad=True)
+    result = transform(input, dim=())
+    assert torch.equal(result, input) and torch.equal(torch.autograd.grad(result, input, result)[0], input)
+    input = input.detach()
+    for out in (input.new_zeros(shape), input.new_zeros(shape[::-1]).permute(tuple(reversed(range(len(shape)))))):
+        assert transform(input, dim=(), out=out) is out and torch.equal(out, input)
+    with pytest.raises(ridgeline.ArgumentError, match=f"{name}: out must"):
+        transform(input, dim=(), out=input.new_zeros(input.numel()))
+
+
+def test_the_range_of_an_even_real_transform_is_as_documented():
+    impulse = torch.zeros(16)
+    impulse[0] = 0.49 * torch.finfo(torch.float32).max
+    assert_close("rfft", impulse)
+    impulse[0] = math.inf
+    assert ridgeline.rfft(impulse).isnan().any()
+
+
 def test_an_empty_line_is_padded_with_zeros(device):
     for name in NAMES:
         result = getattr(ridgeline, name)(torch.empty(3, 0, device=device), 6)

@@ -18,6 +18,10 @@ class ArgumentError(RuntimeError, ValueError):
     __module__ = "ridgeline"
 
 
+class ArgumentTypeError(ArgumentError, TypeError):
+    """For a dtype that newer versions of PyTorch refuse with a TypeError."""
+
+
 native: Any = importlib.import_module("ridgeline.lib._native")
 native.connect(torch.Tensor, torch.nn.Parameter, ArgumentError)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ridgeline._dispatch import Grads, Kernel, Native, Needs, kernel
-from ridgeline._library import ArgumentError
+from ridgeline._library import ArgumentError, ArgumentTypeError
 from ridgeline.ops._common import choose, empty_contiguous, vjp
 
 __all__ = ["fft", "fftn", "ifft", "ifftn", "irfft", "irfftn", "rfft", "rfftn"]
@@ -107,15 +107,22 @@ def _along_several(kind: int, input: Tensor, s: Ints, dim: Ints, norm: str | Non
     if not dims:
         if kind in (_RFFT, _IRFFT):
             raise ArgumentError(f"{name}: dim is empty, but a real transform needs a dimension")
-        # Along no dimension, it is a transform of length 1 along a new one.
-        result = _ALONG_SEVERAL[kind].run(input[None], [1], [0], code, out=None if out is None else out[None])
-        return result[0] if out is None else out
+        return _along_none(kind, input, code, out)
     wanted = [None] * len(dims) if sizes is None else [None if size == -1 else size for size in sizes]
     lengths = [
         _length(name, "s", input.shape, each, size, kind == _IRFFT and each == dims[-1])
         for each, size in zip(dims, wanted, strict=True)
     ]
     return _ALONG_SEVERAL[kind].run(input, lengths, dims, code, out=out)
+
+
+def _along_none(kind: int, input: Tensor, norm: int, out: Tensor | None) -> Tensor:
+    """A transform of length 1 along a new dimension. The others are flattened, to leave room for it at any rank."""
+    if out is not None and out.shape != input.shape:
+        raise ArgumentError(f"{_NAMES[kind]}n: out must have shape {list(input.shape)}, got {list(out.shape)}")
+    flat_out = None if out is None else out.flatten()[None]  # a copy, if its strides allow no view
+    result = _ALONG_SEVERAL[kind].run(input.flatten()[None], [1], [0], norm, out=flat_out).view(input.shape)
+    return result if out is None else out.copy_(result)
 
 
 def _promoted(name: str, kind: int, input: Tensor) -> Tensor:
@@ -125,7 +132,7 @@ def _promoted(name: str, kind: int, input: Tensor) -> Tensor:
     dtype = input.dtype
     if dtype.is_complex:
         if kind == _RFFT:
-            raise ArgumentError(f"{name}: input must be real, but has dtype {dtype}")
+            raise ArgumentTypeError(f"{name}: input must be real, but has dtype {dtype}")
         return input
     if not dtype.is_floating_point:
         input = input.to(torch.get_default_dtype())
