@@ -170,6 +170,56 @@ def test_products_borrowed_from_pytorch(device, monkeypatch):
         ridgeline.linear_gelu(*operands[:2], operands[2][:7])
 
 
+@pytest.mark.parametrize("approximate", ["none", "tanh"])
+def test_a_borrowed_product_does_not_round_the_bias(approximate, device, monkeypatch):
+    monkeypatch.setattr(_products, "_lacks_our_fast_kernel", lambda *_: True)
+    x, weight = (torch.zeros(rows, 64, dtype=torch.bfloat16, device=device) for rows in (600, 1001))
+    bias = torch.full((1001,), -4.015, device=device)  # -4 in bfloat16, where GELU is 6% larger
+    assert _products.pytorch_is_faster(x, weight)
+    ours, pytorch = (
+        functools.partial(f, approximate=approximate) for f in (ridgeline.linear_gelu, pytorch_linear_gelu)
+    )
+    exact, _, _, exact_grad = results_of(pytorch, x.double(), weight.double(), bias.double())
+    output, _, _, grad = results_of(ours, x, weight, bias)
+    assert same_bits(ours(x, weight, bias), output)
+    assert_accurate(output, exact)
+    assert distance(grad, exact_grad).norm < torch.finfo(x.dtype).eps
+    assert not ours(x, weight).any()
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_bias_gradient_of_many_equal_terms(reduction):
+    torch.manual_seed(0)
+    operands = torch.randn(2048, 64), torch.zeros(1000, 64), torch.zeros(1000)
+    pytorch, ours = losses(torch.randint(1000, (2048,)), reduction=reduction)
+    exact = results_of(pytorch, *(operand.double() for operand in operands))[3]
+    assert_accurate(results_of(ours, *operands)[3], exact, results_of(pytorch, *operands)[3])
+
+
+def test_the_reference_path_checks_its_operands(device):
+    x, weight, _, labels = head(6, 8, 5, torch.float32, device)
+    probabilities = torch.rand(6, 5, device=device).softmax(-1)
+    for culprit, arguments in [
+        ("linear_weight", (x.double(), weight, labels)),
+        ("linear_weight", (x, weight.double(), labels)),
+        ("linear_weight", (x, weight.half(), probabilities)),
+        ("target", (x.double(), weight.double(), labels[:5])),
+        ("target", (x, weight, probabilities[:, :4])),
+        ("target", (x, weight, labels.float())),
+    ]:
+        with pytest.raises(ridgeline.ArgumentError, match=f"linear_cross_entropy: {culprit} is"):
+            ridgeline.linear_cross_entropy(*arguments)
+    expected = F.cross_entropy(F.linear(x, weight), probabilities)
+    torch.testing.assert_close(ridgeline.linear_cross_entropy(x, weight, probabilities), expected)
+    with torch.autocast(device, torch.bfloat16):  # which makes the dtypes agree
+        assert ridgeline.linear_cross_entropy(x.bfloat16(), weight, probabilities).isfinite()
+
+
+def test_chunk_sizes_are_as_documented():
+    sizes = {1024: 1024, 1025: 768, 16384: 4096, 2**20: 16384}
+    assert {tokens: linear_loss._chunk_size(tokens, 2048, torch.device("cuda")) for tokens in sizes} == sizes
+
+
 def test_all_labels_ignored(device):
     *operands, target = head(70, 16, 10, torch.float16, device)
     for reduction in ("mean", "sum"):

@@ -34,17 +34,23 @@ def _linear_gelu(
         raise ArgumentError(f"linear_gelu: weight has shape {list(weight.shape)}, but must be [N, K]")
     output = input.new_empty((*input.shape[:-1], weight.shape[0]))
     pre_activation = empty_like(output) if trains else None
-    if pytorch_is_faster(input, weight) and _fit_together(input, weight, bias):
-        linear = output if pre_activation is None else pre_activation
-        multiply_in_pytorch(_as_rows(input), weight, bias, _as_rows(linear))
-        native.gelu(linear, tanh_form, output)
+    if _borrows_product(input, weight, bias):
+        # The bias stays out of the product, which would round it to the input's dtype.
+        product = output if pre_activation is None else pre_activation
+        multiply_in_pytorch(_as_rows(input), weight, None, _as_rows(product))
+        if bias is None:
+            native.gelu(product, tanh_form, output)
+        else:
+            native.bias_add(product, bias, -1, _ACTIVATION_OF_FORM[tanh_form], output)
     else:
         native.linear_gelu(input, weight, bias, tanh_form, output, pre_activation)
     return output, pre_activation
 
 
-def _fit_together(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    """If not, the library says why."""
+def _borrows_product(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """Whether PyTorch multiplies. Operands that do not fit together go to the library, which says why."""
+    if not pytorch_is_faster(input, weight):
+        return False
     if (weight.dtype, weight.device, weight.shape[1]) != (input.dtype, input.device, input.shape[-1]):
         return False
     return bias is None or (bias.is_floating_point() and (bias.device, bias.shape) == (input.device, weight.shape[:1]))
@@ -71,7 +77,9 @@ def _linear_gelu_backward(
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     linear_grad = empty_like(pre_activation)
     bias_grad = empty_like(bias) if needs_bias and bias is not None else None
-    native.bias_add_backward(grad, pre_activation, None, -1, _ACTIVATION_OF_FORM[tanh_form], linear_grad, bias_grad)
+    missing_bias = bias if _borrows_product(input, weight, bias) else None  # our kernel's `pre_activation` has it
+    activation = _ACTIVATION_OF_FORM[tanh_form]
+    native.bias_add_backward(grad, pre_activation, missing_bias, -1, activation, linear_grad, bias_grad)
     rows = _as_rows(linear_grad)
     input_grad = input.new_empty(input.shape) if needs_input else None
     weight_grad = weight.new_empty(weight.shape) if needs_weight else None

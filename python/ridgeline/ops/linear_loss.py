@@ -24,6 +24,7 @@ _TOKEN_MULTIPLE = 256  # the height of a cluster's tiles
 _CLASS_MULTIPLE = 64  # starts each row of logits on a cache line
 _MOST_TOKENS = 16384  # tensor cores round toward zero, so a longer sum drifts
 _LEAST_CHUNKS = 4
+_ROWS_WIDENED = 32
 # By device: the fewest tokens that pay for a pass over the weight's gradient, and the most bytes of logits.
 _CHUNK_LIMITS = {"cuda": (1024, 5 * 2**28), "cpu": (512, 2**28)}
 
@@ -69,7 +70,11 @@ def _check(input: Tensor, linear_weight: Tensor, bias: Tensor | None, target: Te
     require(linear_weight.dtype == input.dtype, "linear_weight", linear_weight, f"be {input.dtype}, as input is")
     fits = linear_weight.dim() == 2 and linear_weight.shape[1] == input.shape[-1]
     require(fits, "linear_weight", linear_weight, "be [classes, H] for an input [..., H]")
-    require(target.shape == input.shape[:-1], "target", target, "have the input's shape without its last dimension")
+    if target.is_floating_point():
+        fits = target.shape == (*input.shape[:-1], linear_weight.shape[0])
+        require(fits, "target", target, "hold integer labels, or probabilities [..., classes] for an input [..., H]")
+    else:
+        require(target.shape == input.shape[:-1], "target", target, "have the input's shape without its last dimension")
     for name, vector in (("linear_bias", bias), ("weight", weight)):
         if vector is not None:
             fits = vector.is_floating_point() and vector.shape == linear_weight.shape[:1]
@@ -141,10 +146,20 @@ class _Tokens:
                 linear(logits, weight.t(), None, limit, None, False, sorted_grad[place])
             if weight_sums is not None:
                 linear(logits.t(), input.t(), None, None, limit, adds, weight_sums)
-            if bias_sums is not None:
+            if bias_sums is not None and logits.is_cpu:  # where a product with ones rounds more than a sum does
+                _sum_rows(logits, adds, bias_sums)
+            elif bias_sums is not None:
                 linear(logits.t(), input.new_ones(1, len(input)), None, None, limit, adds, bias_sums[:, None])
         if input_grad is not None and sorted_grad is not None:
             self.unsort(sorted_grad, input_grad)
+
+
+def _sum_rows(rows: Tensor, adds: bool, out: Tensor) -> None:
+    """In float32. PyTorch widens half precision by a copy, so that goes a few rows at a time."""
+    if not adds:
+        out.zero_()
+    for part in (rows,) if rows.dtype == out.dtype else rows.split(_ROWS_WIDENED):
+        out += part.sum(0, dtype=out.dtype)
 
 
 def _borrowed_linear(native: Native, input: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> None:
@@ -168,6 +183,7 @@ def _reference(
     reference: Any, input: Tensor, linear_weight: Tensor, bias: Any, target: Tensor, weight: Any, *options: Any
 ) -> tuple[Any, ...]:
     dtype, ignore_index, reduction, label_smoothing, softcap = options[:5]
+    _check(input, linear_weight, bias, target, weight)  # before the casts hide a mismatch
     loss = reference.linear_cross_entropy(
         input.to(dtype),
         linear_weight.to(dtype),
