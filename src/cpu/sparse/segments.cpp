@@ -16,8 +16,12 @@ constexpr int kAhead = 16;  // entries whose rows are on their way from memory
   });
 }
 
-// Wide rows get short chunks, so that a few of them are still work for many threads.
-int64_t chunk_length(int64_t width) { return std::clamp<int64_t>((1 << 17) / width, 64, kLongestChunk); }
+// Wide rows get short chunks, so that a few of them are still work for many threads. But each chunk costs two rows
+// of scratch memory, so they grow again once there are enough.
+int64_t chunk_length(int64_t entries, int64_t width) {
+  constexpr int64_t kEnoughChunks = 256;
+  return std::clamp<int64_t>(std::max<int64_t>((1 << 17) / width, ceil_div(entries, kEnoughChunks)), 64, kLongestChunk);
+}
 
 // A dense matrix that fits the shared cache and is gathered from often comes faster if it is first read in order.
 int64_t bytes_to_warm(const Segments& sum) {
@@ -49,7 +53,7 @@ template <class T>
 class Summer {
  public:
   Summer(Device& device, const Segments& sum)
-      : sum_(sum), length_(chunk_length(sum.width)), chunks_(ceil_div(sum.entries, length_)) {
+      : sum_(sum), length_(chunk_length(sum.entries, sum.width)), chunks_(ceil_div(sum.entries, length_)) {
     if (chunks_ > 1) parts_ = device.allocate<float>(2 * chunks_ * sum.width);
   }
 
