@@ -64,6 +64,17 @@ def test_sums_of_small_integers_are_int64(dtype, device):
     assert same_bits(ridgeline.cumsum(x, 1, dtype=torch.float32), torch.cumsum(x, 1, dtype=torch.float32))
 
 
+@pytest.mark.parametrize("cumsum", [ridgeline.cumsum, reference.cumsum])
+def test_cumsum_takes_its_dtype_from_out(cumsum, device):
+    x = torch.full((3001,), 1.5, dtype=torch.float16, device=device)
+    for dtype in (torch.float32, torch.float64, torch.int64):
+        out = torch.empty_like(x, dtype=dtype)
+        assert cumsum(x, 0, out=out) is out
+        assert torch.equal(out, torch.cumsum(x, 0, out=torch.empty_like(out)))
+    with pytest.raises(ValueError, match="out must"):
+        cumsum(x, 0, dtype=torch.float32, out=torch.empty_like(x))
+
+
 def test_an_exclusive_sum_leaves_out_an_infinity(backend):
     x = torch.tensor([1, 2, math.inf, 3], device=backend.device)
     assert ridgeline.cumsum(x, 0, exclusive=True).tolist() == [0, 1, 3, math.inf]

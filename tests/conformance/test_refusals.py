@@ -69,6 +69,8 @@ def test_integer_input(operator, device):
 )
 def test_bad_out(operator, spoil, device):
     arguments = good_arguments(operator, device)
+    if operator.name == "cumsum":
+        arguments["dtype"] = arguments["input"].dtype  # else it is taken from out
     for index in range(operator.outputs):
         outs = good_outs(operator, arguments)
         outs[index] = spoil(outs[index])

@@ -26,15 +26,17 @@ def cumsum(
     reverse: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
-    """The running sum along `dim`, after a cast to `dtype`, which for integers is int64 by default.
+    """The running sum along `dim`, after a cast to `dtype`, by default that of `out`, or else int64 for integers.
 
     `exclusive` leaves each element out of its own sum, and `reverse` runs from the last element to the first.
     """
     if dtype is None:
-        if not (input.is_floating_point() or input.is_complex()):
-            dtype = torch.int64 if out is None else out.dtype
+        if out is not None:
+            dtype = out.dtype
+        elif not (input.is_floating_point() or input.is_complex()):
+            dtype = torch.int64
         else:
-            dtype = torch.float32 if out is None and _autocast_widens(input) else input.dtype
+            dtype = torch.float32 if _autocast_widens(input) else input.dtype
     if out is not None and out.dtype != dtype:
         raise ArgumentError(f"cumsum: out must have dtype {dtype}, got {out.dtype}")
     if input.dtype != dtype and (input.dtype, dtype) not in _WIDENINGS:

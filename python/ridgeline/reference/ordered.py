@@ -15,9 +15,11 @@ def cumsum(
     reverse: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
-    """The running sum along `dim`, after a cast to `dtype`, which for integers is int64 by default."""
-    if dtype is None and not (input.is_floating_point() or input.is_complex()):
-        dtype = torch.int64 if out is None else out.dtype
+    """The running sum along `dim`, after a cast to `dtype`, by default that of `out`, or else int64 for integers."""
+    if dtype is None and out is not None:
+        dtype = out.dtype
+    elif dtype is None and not (input.is_floating_point() or input.is_complex()):
+        dtype = torch.int64
     input = input.to(dtype or input.dtype)
     terms = torch.atleast_1d(widen(input) if input.is_floating_point() else input)
     terms = terms.flip(dim) if reverse else terms
