@@ -2,9 +2,11 @@
 
 import concurrent.futures
 import itertools
+import re
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import ridgeline
 from conformance.accuracy import assert_accurate, same_bits
@@ -113,6 +115,24 @@ def test_index_add_of_integers_is_exact_and_wraps(device):
         ridgeline.index_add(table, 0, index, source, alpha=0.5)
 
 
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_index_add_of_integers_under_vmap(dtype, device):
+    tables = torch.zeros(2, 3, dtype=dtype, device=device)
+    index, source = torch.tensor([1], device=device), torch.tensor([2**24 + 1], dtype=dtype, device=device)
+    batched = torch.vmap(lambda table, alpha: ridgeline.index_add(table, 0, index, source, alpha=alpha), (0, None))
+    for alpha in (1, -3, 2.0):
+        assert batched(tables, alpha).tolist() == [[0, alpha * (2**24 + 1), 0]] * 2
+    with pytest.raises(ridgeline.ArgumentError, match=r"index_add: alpha is 0\.5"):
+        batched(tables, 0.5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_scatter_add_with_an_expanded_index_narrower_than_input(dtype, device):
+    table = torch.zeros(2, 18, dtype=dtype, device=device)
+    index = torch.tensor([[1], [0], [1]], device=device).expand(3, 17)
+    assert ridgeline.scatter_add(table, 0, index, table.new_ones(3, 17)).tolist() == [[1] * 17 + [0], [2] * 17 + [0]]
+
+
 def test_scatter_add_into_its_source_or_its_index(device):
     draw = Draw(torch.int64, None, 0)
     for name in ("src", "index"):
@@ -191,6 +211,64 @@ def test_spmm_of_a_sparse_tensor(index_dtype, dense_shape, device):
     assert_accurate(dense.grad, wide[1].grad)
     assert matrix.grad.layout == torch.sparse_csr
     assert_accurate(matrix.grad.to_dense(), wide[0].grad * (full != 0))
+
+
+@pytest.mark.parametrize(("columns", "expected"), [([1, 0], [200, 20]), ([1, 1], [200, 200])])
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_spmm_gradient_reaches_the_values_of_a_constructed_matrix(columns, expected, is_checkpointed, device):
+    pointers, columns, dense = (torch.tensor(x, device=device) for x in ([0, 2], columns, [10.0, 100.0]))
+    values = torch.tensor([2.0, 3.0], device=device, requires_grad=True)
+
+    def multiply(values):
+        return ridgeline.spmm(torch.sparse_csr_tensor(pointers, columns, 2 * values, (1, 2)), dense)
+
+    (checkpoint(multiply, values, use_reentrant=False) if is_checkpointed else multiply(values)).backward()
+    assert values.grad.tolist() == expected
+
+
+def test_a_constructed_matrix_keeps_its_hook_and_follows_its_values(device):
+    pointers, columns, dense = (torch.tensor(x, device=device) for x in ([0, 2], [0, 1], [10.0, 100.0]))
+    values = torch.tensor([2.0, 3.0], device=device, requires_grad=True)
+    hooked, plain = (torch.sparse_csr_tensor(pointers, columns, values, (1, 2)) for _ in range(2))
+    seen = []
+    hooked.register_hook(seen.append)
+    ridgeline.spmm(hooked, dense).backward()
+    assert seen[0].values().tolist() == [10, 100]
+    with torch.no_grad():
+        values += 1
+    assert ridgeline.spmm(plain, dense).item() == 430
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_spmm_refuses_a_malformed_matrix_on_either_path(dtype):
+    for pointers, columns, entries, dense_shape, error, message in [
+        ([1, 2, 3, 4], [0, 1, 1], 3, (2,), IndexError, "crow_indices starts at 1"),
+        ([0, 9, 1, 3], [0, 1, 1], 3, (2,), IndexError, "crow_indices falls from 9 to 1 in row 1"),
+        ([0, 1, 1, 2], [0, 1, 1], 3, (2,), IndexError, "crow_indices ends at 2"),
+        ([0, 2], [0, 5], 2, (2,), IndexError, "col_indices.* 5"),
+        ([0, 2], [0, -1], 2, (2,), IndexError, "col_indices.* -1"),
+        ([0, 2], [0, 1], 1, (2,), ridgeline.ArgumentError, "values"),
+        ([0, 2], [0, 1], 2, (2, 2, 2), ridgeline.ArgumentError, "dense has shape"),
+        ([0.0, 2.0], [0, 1], 2, (2,), ridgeline.ArgumentError, "crow_indices.*float32"),
+    ]:
+        matrix = (torch.tensor(pointers), torch.tensor(columns), torch.ones(entries, dtype=dtype))
+        dense = torch.ones(dense_shape, dtype=dtype)
+        with pytest.raises(error, match=f"spmm: .*{message}"):
+            ridgeline.spmm(matrix, dense)
+        with pytest.raises((IndexError, RuntimeError)):
+            torch.vmap(ridgeline.spmm, (None, 0))(matrix, dense[None])
+
+
+@pytest.mark.cpu
+def test_wide_rows_do_not_multiply_the_chunks(monkeypatch):
+    monkeypatch.setenv("RIDGELINE_LOG", "1")
+    finished = run_python("""
+        matrix = (torch.arange(101) * 700, torch.arange(70_000) % 2, torch.ones(70_000))
+        assert (ridgeline.spmm(matrix, torch.ones(2, 2048)) == 700).all()
+    """)
+    assert finished.returncode == 0, finished.stderr
+    assert int(re.search(r"segments, (\d+) chunks", finished.stderr)[1]) <= 256
 
 
 def test_spmm_refuses_other_matrices(device):

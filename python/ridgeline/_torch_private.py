@@ -42,6 +42,19 @@ def autocast_device_types(aten_operator: str) -> tuple[str, ...]:
     return tuple(device for device in ("cpu", "cuda") if has_kernel(f"Autocast{device.upper()}"))
 
 
+def constructor_values(matrix: torch.Tensor) -> torch.Tensor | None:
+    """The values that `torch.sparse_csr_tensor` made `matrix` from, unless something awaits the matrix's gradient."""
+    node: Any = matrix.grad_fn
+    if node is None or not node.name().startswith("SparseCompressedTensorBackward"):
+        return None
+    if matrix.retains_grad or matrix._backward_hooks:
+        return None
+    try:
+        return getattr(node, "_saved_values", None)
+    except RuntimeError:  # freed or overwritten since, which the node will report if a backward pass reaches it
+        return None
+
+
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without its Python wrapper, which takes microseconds and serves only torch.func."""
     apply: Callable[..., Any] = vars(torch._C._FunctionBase)["apply"].__get__(None, function)

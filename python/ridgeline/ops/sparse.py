@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ridgeline._dispatch import Grads, Native, Needs, kernel
 from ridgeline._library import ArgumentError
-from ridgeline._torch_private import autocast_device_types
+from ridgeline._torch_private import autocast_device_types, constructor_values
 from ridgeline.ops._common import empty_contiguous, empty_like, promote, vjp
 
 __all__ = ["index_add", "scatter_add", "spmm"]
@@ -36,6 +36,9 @@ def spmm(matrix: Tensor | tuple[Tensor, Tensor, Tensor], dense: Tensor) -> Tenso
     """A `torch.sparse_csr` matrix [M, K] times `dense` [K, N] or [K].
 
     `matrix` may also be the tuple (crow_indices, col_indices, values), which torch.compile can trace.
+    Prefer the tuple if the values need a gradient: the backward of `torch.sparse_csr_tensor` builds the dense matrix,
+    and is wrong for unsorted or repeated columns. It is bypassed only for a matrix that comes straight from that
+    constructor, with no hook and no `retain_grad()`; the gradient then goes to the values and not to the matrix.
     """
     if not isinstance(matrix, Tensor):
         crow_indices, col_indices, values = matrix
@@ -51,7 +54,8 @@ def spmm(matrix: Tensor | tuple[Tensor, Tensor, Tensor], dense: Tensor) -> Tenso
         )
     if crow_indices.numel() != shape[0] + 1:
         raise ArgumentError(f"spmm: crow_indices has {crow_indices.numel()} elements, but matrix has {shape[0]} rows")
-    return _spmm.run(matrix.values(), dense, crow_indices, matrix.col_indices())
+    original = constructor_values(matrix) if torch.is_grad_enabled() else None
+    return _spmm.run(matrix.values() if original is None else original, dense, crow_indices, matrix.col_indices())
 
 
 def _autocast_promotes(input: Tensor, src: Tensor) -> bool:
