@@ -49,11 +49,11 @@ def test_every_operator_is_checked_and_timed(name, device):
     numbers = [SMALL_NUMBERS.get(p.name, "8") for p in parameters if p.kind is not p.KEYWORD_ONLY]
     device = torch.device(device)
     result = run_case(operator.case(" ".join(numbers + ["train"] * operator.trains)), device, MACHINE, ["eager"])
-    assert {name: (outcome.status, outcome.detail) for name, outcome in result.outcomes.items()} == {
-        OURS: ("ok", None),
-        "eager": ("ok", None),
-    }
-    assert all(outcome.us > 0 for outcome in result.outcomes.values())
+    expected = {OURS: ("ok", None), "eager": ("ok", None)}
+    if name.startswith("spmm") and device.type == "cuda":  # no graph can hold PyTorch's sparse backward pass
+        expected["eager"] = ("failed", "RuntimeError: called a synchronizing CUDA operation")
+    assert {name: (outcome.status, outcome.detail) for name, outcome in result.outcomes.items()} == expected
+    assert all(outcome.us > 0 for outcome in result.outcomes.values() if outcome.status == "ok")
     assert list(result.call_us) == ([OURS, "eager"] if device.type == "cuda" else [])
 
 

@@ -15,6 +15,7 @@ from conformance.accuracy import assert_accurate, same_bits
 from conformance.cases import draw_arguments, on_device, outputs_of, usual_case
 from conformance.entry import Draw
 from conformance.operators import each_operator
+from conformance.trial import deterministic
 
 
 def run_python(source):
@@ -73,8 +74,9 @@ def test_inference_mode(operator, device):
     """Its tensors have no version counter to bump."""
     values = draw_arguments(operator, usual_case(operator))
     torch.manual_seed(0)
-    expected = operator.ours(**on_device(values, device))
-    with torch.inference_mode():
+    with deterministic(operator.uses_atomics):
+        expected = operator.ours(**on_device(values, device))
+    with torch.inference_mode(), deterministic(operator.uses_atomics):
         arguments = on_device(values, device)
         torch.manual_seed(0)
         assert_same_outputs(operator.ours(**arguments), expected)

@@ -66,6 +66,8 @@ def fused_pytorch(query, key, value, attn_mask=None, *, enable_gqa=False, scale=
         floats = attn_mask is not None and attn_mask.is_floating_point()
         attn_mask = visible if attn_mask is None else attn_mask.where(visible, -math.inf if floats else False)
         attn_mask = attn_mask.contiguous()
+        if floats and attn_mask.dtype != query.dtype:
+            attn_mask = attn_mask.float()  # the one other dtype that PyTorch takes
     return F.scaled_dot_product_attention(query, key, value, attn_mask, scale=scale)
 
 
