@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import ridgeline
-from conformance.accuracy import same_bits
+from conformance.accuracy import assert_accurate, same_bits
 from conformance.backends import CPUS
 from ridgeline._library import native
 
@@ -166,3 +166,12 @@ def test_only_a_fresh_dense_output_asks_for_huge_pages():
     assert asks_for_huge_pages(ridgeline.silu(x, out=fresh(2048, 4096)))
     assert not asks_for_huge_pages(ridgeline.silu(x, out=fresh(2048, 4096).fill_(1)))
     assert not asks_for_huge_pages(ridgeline.silu(x, out=fresh(2048, 4100)[:, :4096]))
+
+
+def test_a_column_sum_of_nearly_equal_terms():
+    """A classifier's bias gets this gradient while its logits are uniform."""
+    labels = torch.randint(1000, (2048,), generator=torch.Generator().manual_seed(0))
+    incoming = (1 / 1000 - torch.nn.functional.one_hot(labels, 1000)) / 2048
+    bias = torch.zeros(1000, requires_grad=True)
+    (ours,) = torch.autograd.grad(ridgeline.bias_add(torch.zeros_like(incoming), bias), bias, incoming)
+    assert_accurate(ours, incoming.double().sum(0), incoming.sum(0))

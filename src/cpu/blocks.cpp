@@ -27,6 +27,11 @@ bool lie_abreast(const Layout& layout, std::span<const Operand> operands) {
          std::ranges::all_of(operands, adjacent);
 }
 
+// Float32 results would show the error of a longer sum, if its terms are alike.
+int64_t rows_per_float_sum(std::span<const Operand> operands) {
+  return operands[0].dtype == RL_FLOAT32 ? kRowsPerFloatSum / 4 : kRowsPerFloatSum;
+}
+
 bool is_sum(const Operand& operand) { return operand.role == Role::kColumnSum && operand.present(); }
 
 class Schedule {
@@ -44,7 +49,7 @@ class Schedule {
     height_ = std::max<int64_t>(kBlockElements / piece_, 1);
     if (layout.across) height_ = std::max(height_, std::min(kAcrossRows, kAcrossElements / piece_ / 8 * 8));
     if (abreast_) height_ = round_up(height_, kBundle);
-    if (std::ranges::any_of(operands, is_sum)) height_ = std::min(height_, kRowsPerFloatSum);
+    if (std::ranges::any_of(operands, is_sum)) height_ = std::min(height_, rows_per_float_sum(operands));
     bands_ = ceil_div(layout.sizes[1], height_);
     blocks_ = layout.rows == 0 ? 0 : layout.rows / layout.sizes[1] * bands_ * pieces_;
   }
@@ -126,7 +131,7 @@ class Schedule {
       if (!(abreast_ ? kernel_.run_abreast : kernel_.run)(kernel_.program, block)) break;
       write_back(block, views);
       summed_rows += block.rows;
-      if (totals == nullptr || (summed_rows < kRowsPerFloatSum && index + 1 < end)) continue;
+      if (totals == nullptr || (summed_rows < rows_per_float_sum(operands_) && index + 1 < end)) continue;
       add_sums(block, totals);
       summed_rows = 0;
     }
