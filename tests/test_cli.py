@@ -73,8 +73,8 @@ def test_list(capsys):
 @pytest.mark.parametrize(
     ("arguments", "advice"),
     [
-        (["rmsnorm"], "layer_norm, log_softmax"),
-        (["--case", ""], "layer_norm, log_softmax"),
+        (["rmsnorm"], "choose from: add_rms_norm, "),
+        (["--case", ""], "choose from: add_rms_norm, "),
         (["--case", "rope 1"], "rope BATCH LENGTH"),
         (["--peers", "eager,fast"], "eager, compile"),
         (["--peers", "liger", "--device", "cpu"], "needs a CUDA device"),
