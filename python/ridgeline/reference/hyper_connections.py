@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ridgeline.reference._common import finish, require_shape, widen
+from ridgeline.reference._common import finish, require_shape, widen, without_autocast
 
 
 def norm_fn(residual: Tensor, fn: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> Tensor:
@@ -20,7 +20,7 @@ def norm_fn_and_factor(residual: Tensor, fn: Tensor, weight: Tensor | None, eps:
         require_shape("norm_fn", "weight", weight, (x.shape[-1],))
         rows = rows * weight.to(x.dtype)
     factor = torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
-    with torch.autocast(x.device.type, enabled=False):
+    with without_autocast(x.device):
         return torch.cat(((x @ rows.T) * factor, factor), -1)
 
 

@@ -1,13 +1,11 @@
 """Linear layers with a step after them."""
 
-import contextlib
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ridgeline.reference._common import finish, require_shape, widen
+from ridgeline.reference._common import finish, require_shape, widen, without_autocast
 from ridgeline.reference.activations import gelu
 from ridgeline.reference.losses import cross_entropy
 
@@ -16,9 +14,7 @@ def _linear(operator: str, input: Tensor, weight: Tensor, bias: Tensor | None) -
     if weight.dtype != input.dtype:
         raise ValueError(f"{operator}: the weight has dtype {weight.dtype}, but input has {input.dtype}")
     require_shape(operator, "the weight", weight, (*weight.shape[:1], *input.shape[-1:]))
-    device_type = input.device.type
-    has_autocast = torch.amp.is_autocast_available(device_type)
-    with torch.autocast(device_type, enabled=False) if has_autocast else contextlib.nullcontext():
+    with without_autocast(input.device):
         product = F.linear(widen(input), widen(weight))
     if bias is None:
         return product
